@@ -1,0 +1,10 @@
+"""Train an unchanged LightningModule that does not fit the GPU. Importing this registers ``strategy="megatrain"``."""
+
+from .config import MegaTrainConfig
+from .plugins.precision import MegaTrainPrecision
+from .plugins.strategy import MegaTrainStrategy
+from .plugins.strategy import register_strategies as _register_strategies
+
+__all__ = ["MegaTrainConfig", "MegaTrainPrecision", "MegaTrainStrategy"]
+
+_register_strategies()

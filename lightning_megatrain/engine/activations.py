@@ -1,0 +1,288 @@
+"""What happens to the tensors that a forward saves: kept, offloaded, or dropped and recomputed."""
+
+import contextlib
+import functools
+import itertools
+import logging
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from .audit import Auditor, replays_faithfully
+from .blocks import Block
+from .evicted import Eviction, is_unshared, left_behind
+from .frame import Frame, Recorder, made_among
+from .modes import as_host, in_backward, off_tape
+from .nested import tensors_in
+from .prefetch import Fetchable, Prefetcher
+from .saved import Replay, Saved
+from .stash import Stashes, View, is_describable
+from .tape import Tape
+from .weights import Weights
+
+log = logging.getLogger(__name__)
+
+_FRAMES_AHEAD = 32
+
+
+class Activations:
+    def __init__(
+        self,
+        device: torch.device,
+        mode: str,
+        window: int,
+        weights: Weights | None,
+        prefetcher: Prefetcher,
+        on_backward: Callable[[], None],
+    ) -> None:
+        self._device, self._mode, self._window = device, mode, window
+        self._weights, self._prefetcher, self._on_backward = weights, prefetcher, on_backward
+        self._auditor = Auditor()
+        self._reported: set[str] = set()
+        self._frames: list[weakref.ref[Frame]] = []
+        self._replayed: weakref.WeakSet[Replay] = weakref.WeakSet()
+        self._backwards = 0
+        self._between: Recorder | None = None
+        self._previous: tuple[Block, Stashes, list[tuple[weakref.ref[Tensor], int]]] | None = None
+        self._blank: Tensor | None = None
+        self.block: Recorder | None = None
+        """The running block's frame."""
+
+    # Forward
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        """Watch the code between blocks. What it saves is offloaded when the next block starts, so a loss's stays."""
+        self._frames = [reference for reference in self._frames if reference() is not None]
+        for position, reference in enumerate(self._frames):
+            if frame := reference():
+                frame.position = position
+        outer, self._between = self._between, Recorder(self._device, self._weights)
+        try:
+            with self._hooks() if self._weights else contextlib.nullcontext():
+                yield
+        finally:
+            self._between, self._previous = outer, None
+
+    @contextlib.contextmanager
+    def run(self, block: Block, arguments: Sequence[Any], compiled: bool) -> Iterator[list[Any]]:
+        """Watch one run of a block. The caller appends the block's output to the list."""
+        mode = self._mode_for(block, compiled)
+        with as_host():
+            if self._between is not None and self._mode != "keep" and self._weights and not in_backward():
+                self._offload(self._between)
+                self._between = Recorder(self._device, self._weights)
+            borrowable = block.module.parameters() if self._weights is None else ()
+            recorder = self.block = Recorder(self._device, self._weights, borrowable)
+            if mode != "keep":
+                self._share_arguments(block, recorder, arguments)
+        outputs: list[Any] = []
+        try:
+            recorder.tape = Tape(self._device, recorder) if mode == "recompute" else None
+            with self._hooks(), recorder.tape or contextlib.nullcontext():
+                yield outputs
+            self.block = None
+            if mode != "keep":
+                with as_host():
+                    self._close(block, recorder, arguments, outputs)
+        finally:
+            self.block = None
+            if recorder.tape is not None:
+                recorder.tape = None
+                for saved in recorder.frame.saved():  # A saved output and its node hold each other.
+                    assert saved.tensor is not None
+                    with as_host():
+                        saved.tensor = saved.tensor.detach()
+
+    def _mode_for(self, block: Block, compiled: bool) -> str:
+        # Under the user's own checkpointing a block recomputes itself: first under its hooks, then in backward.
+        if not torch.is_grad_enabled() or in_backward() or self._foreign_hooks() or _under_transform():
+            return "keep"
+        if self._mode == "recompute" and block.replayable and not compiled:
+            return "recompute"
+        return "offload" if self._mode != "keep" and self._weights else "keep"
+
+    def _share_arguments(self, block: Block, recorder: Recorder, arguments: Sequence[Any]) -> None:
+        """A mask or a rotary table that is passed to one block after another is stashed once."""
+        tensors = [tensor for tensor in tensors_in(arguments) if recorder.can_move(tensor)]
+        if self._previous is not None and self._previous[0] is not block:
+            for reference, version in self._previous[2]:
+                tensor = reference()
+                if tensor is not None and tensor._version == version and any(tensor is t for t in tensors):
+                    recorder.stashes.inherit(self._previous[1], tensor.untyped_storage())
+        versions = [(weakref.ref(tensor), tensor._version) for tensor in tensors if not tensor.is_inference()]
+        self._previous = (block, recorder.stashes, versions) if self._between is not None else None
+
+    def _foreign_hooks(self) -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+        hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        return None if hooks is None or hooks[0] == self._pack else hooks
+
+    def _hooks(self) -> contextlib.AbstractContextManager[object]:
+        if _under_transform():
+            return contextlib.nullcontext()
+        if (foreign := self._foreign_hooks()) is None:
+            return saved_tensors_hooks(self._pack, self._unpack)
+        # The other hooks get everything but the weights.
+        return saved_tensors_hooks(
+            functools.partial(self._pack, otherwise=foreign[0]), functools.partial(self._unpack, otherwise=foreign[1])
+        )
+
+    @torch.compiler.disable
+    def _pack(self, tensor: Tensor, otherwise: Callable[[Tensor], Any] | None = None) -> Any:
+        recorder = self.block or self._between or Recorder(self._device, self._weights)
+        view = self._as_weight(tensor)
+        if view is None and otherwise is not None:
+            return [otherwise(tensor)]
+        with as_host():
+            if view is not None:
+                self._enlist(recorder.frame)
+            return recorder.pack(tensor, view)
+
+    def _as_weight(self, tensor: Tensor) -> View | None:
+        if self._weights is None:
+            return None
+        if type(tensor) is Tensor:
+            source = self._weights.source_of(tensor, tensor.untyped_storage()) if is_describable(tensor) else None
+            return View(source.reading(follows_writes=not source.is_mirror), tensor) if source else None
+        # The parameter itself, as an argument of the user's checkpoint, whose recompute will need it on the device.
+        if (weight := self._weights.of(tensor)) and torch._C._is_torch_function_enabled():
+            return View(weight.source(weight.host.dtype).reading(follows_writes=True), weight.host, weight.host.storage_offset())
+        return None
+
+    def _enlist(self, frame: Frame) -> None:
+        if frame.position is None:
+            frame.position = len(self._frames)
+            self._frames.append(weakref.ref(frame))
+
+    def _close(self, block: Block, recorder: Recorder, arguments: Sequence[Any], outputs: list[Any]) -> None:
+        tape = recorder.tape
+        returned = {id(tensor) for tensor in tensors_in(outputs)}
+        groups = [
+            group
+            for group in (left_behind(arguments, self._device) if self._weights else ())
+            if returned.isdisjoint(map(id, group)) and all(map(recorder.can_move, group))
+            if (tape.made(group[0].untyped_storage()) if tape else group[0].grad_fn) is not None
+        ]
+        if tape is None or not self._recompute(block, recorder, groups):
+            recorder.tape = None
+            if self._weights:
+                self._offload(recorder)
+        recorder.uses.clear()
+        for group in groups:
+            if is_unshared(group):
+                self._evict(recorder, group)
+        recorder.tape = tape
+
+    def _movable(self, recorder: Recorder) -> list[Saved]:
+        # One that was modified keeps its tensor, and raises if the backward asks for it.
+        return [s for s in recorder.frame.saved() if recorder.can_move(s.tensor) and not s.was_modified]
+
+    def _offload(self, recorder: Recorder) -> None:
+        for saved in self._movable(recorder):
+            assert saved.tensor is not None
+            saved.view, saved.tensor = recorder.describe(saved.tensor), None
+            recorder.offload([saved.view.base], self._window + recorder.offloaded)
+            recorder.offloaded += saved.view.base.nbytes
+            self._enlist(recorder.frame)
+        recorder.frame.trim()
+
+    def _recompute(self, block: Block, recorder: Recorder, groups: list[list[Tensor]]) -> bool:
+        """Drop what the block saved, unless its replay cannot be trusted."""
+        assert recorder.tape is not None
+        entries = self._movable(recorder)
+        tensors = [saved.tensor for saved in entries if saved.tensor is not None]
+        views = [recorder.describe(tensor) for tensor in tensors]
+        program = checked = recorder.tape.program(made_among(views))
+        extra = [(recorder.describe(group[0]), group[0]) for group in groups]
+        if not made_among(view for view, _ in extra) <= made_among(views):
+            checked = recorder.tape.program(made_among(views + [view for view, _ in extra]))
+        kind = type(block.module), frozenset(recorder.tape.ops), frozenset(recorder.functions)
+        trusted = checked.trusted and not recorder.spoilt
+        if trusted and self._auditor.is_due(kind, bool(recorder.functions)):
+            trusted = replays_faithfully(checked, [*zip(views, tensors, strict=True), *extra])
+            if not trusted:
+                self._auditor.failed(kind)
+        if not trusted:
+            self._distrust(block)
+            recorder.stashes.clear()
+            return False
+        for saved, view in zip(entries, views, strict=True):
+            saved.view, saved.tensor = view, None
+        if replayed := [saved for saved, view in zip(entries, views, strict=True) if made_among([view])]:
+            recorder.frame.add(Replay(program, replayed))
+        recorder.offload([*checked.inputs, *(view.base for view in views)], self._window)
+        recorder.frame.trim()
+        self._enlist(recorder.frame)
+        return True
+
+    def _distrust(self, block: Block) -> None:
+        block.replayable = False
+        if block.kind not in self._reported:
+            self._reported.add(block.kind)
+            log.warning(
+                f"megatrain: {block.name} ({block.kind}) cannot be recomputed faithfully: it runs a kernel that "
+                "PyTorch's dispatcher does not see, or one with hidden state. Blocks like it have their activations "
+                f"{'offloaded' if self._weights else 'kept'} instead. Results are unaffected."
+            )
+
+    def _evict(self, recorder: Recorder, group: list[Tensor]) -> None:
+        if self._blank is None:
+            self._blank = torch.zeros(16, dtype=torch.uint8, device=self._device)
+        views = [recorder.describe(tensor) for tensor in group]
+        recorder.offload([view.base for view in views], self._window + recorder.offloaded)
+        Eviction(group, views, recorder.tape.program(made_among(views)) if recorder.tape else None, self._blank)
+
+    # Backward
+
+    @torch.compiler.disable
+    def _unpack(self, saved: Saved | list[Any], otherwise: Callable[[Any], Tensor] | None = None) -> Tensor:
+        if isinstance(saved, list):
+            assert otherwise is not None
+            return otherwise(saved[0])
+        with as_host(), off_tape():
+            if saved.view is not None and saved.tensor is None and in_backward():
+                self._on_backward()
+                need = saved.replay or saved
+                need.taken_in = self._backwards
+                if self._weights:
+                    self._prefetch(saved.frame.position, need.inputs)
+                if saved.replay:
+                    self._replayed.add(saved.replay)
+            return saved.take()
+
+    def begin_backward(self) -> None:
+        """Start on what the backward needs first, while the loss's own backward runs."""
+        if self._weights and self._frames:
+            with as_host():
+                self._prefetch(len(self._frames) - 1, ())
+
+    def _prefetch(self, position: int | None, now: Sequence[Fetchable]) -> None:
+        assert position is not None
+
+        def pending(references: Iterator[weakref.ref[Frame]]) -> Iterator[Sequence[Fetchable]]:
+            frames = (frame for reference in references if (frame := reference()) is not None)
+            for frame in itertools.islice(frames, _FRAMES_AHEAD):
+                yield from frame.pending(self._backwards)
+
+        earlier = pending(self._frames[index] for index in range(min(position, len(self._frames) - 1), -1, -1))
+        # The user's checkpoint takes its inputs while its block, which is the next frame, has yet to run.
+        following = pending(iter(self._frames[position + 1 : position + 2]))
+        self._prefetcher.backward(itertools.chain([now], earlier), itertools.chain.from_iterable(following))
+
+    def end_backward(self) -> None:
+        self._backwards += 1
+        for replay in list(self._replayed):
+            replay.release()
+        self._replayed.clear()
+
+    def close(self) -> None:
+        self.end_backward()
+        self._previous = self._blank = None
+
+
+def _under_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()

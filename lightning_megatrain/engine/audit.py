@@ -1,0 +1,68 @@
+"""Checks a replay against the real forward, since the tape cannot see a kernel that bypasses the dispatcher."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..memory.layout import extent
+from ..memory.workers import pieces
+from .replay import Made, Program
+from .stash import View
+
+_SMALLEST_PIECE = 2**14
+_ROUNDINGS = 8
+"""Some kernels add in a different order on each run."""
+
+
+class Auditor:
+    def __init__(self) -> None:
+        self._runs: Counter[Hashable] = Counter()
+
+    def is_due(self, kind: Hashable, has_custom_function: bool) -> bool:
+        """Each kind is checked on its first run.
+
+        One with a custom autograd function is checked again after each doubling of its runs, because weights that start
+        at zero can hide what a kernel does.
+        """
+        self._runs[kind] += 1
+        runs = self._runs[kind]
+        return runs == 1 or (has_custom_function and runs.bit_count() == 1)
+
+    def failed(self, kind: Hashable) -> None:
+        del self._runs[kind]
+
+
+def replays_faithfully(program: Program, expected: Sequence[tuple[View, Tensor]]) -> bool:
+    """Whether each view, made again or fetched, has the values of its real tensor."""
+    by_base = defaultdict(list)
+    for view, tensor in expected:
+        by_base[view.base].append((view, tensor))
+
+    def agrees(base: object, memory: Tensor) -> bool:
+        return all(_close(view.over(memory), tensor) for view, tensor in by_base[base])
+
+    with program.context():
+        if not all(agrees(base, base.fetch().claim()) for base in by_base if type(base) is not Made):
+            return False
+        return all(agrees(made, memory) for made, memory in program.run(poison=True) if made.is_result)
+
+
+def _close(actual: Tensor, expected: Tensor) -> bool:
+    if torch.equal(actual, expected):
+        return True
+    if not expected.is_floating_point():
+        return False
+    tolerance = _ROUNDINGS * torch.finfo(expected.dtype).eps
+    if extent(expected) < expected.numel():  # Compare a broadcast tensor once.
+        once = tuple(slice(1) if stride == 0 else slice(None) for stride in expected.stride())
+        actual, expected = actual[once], expected[once]
+    actual, expected = actual.reshape(-1), expected.reshape(-1)
+    # In pieces, or the comparison would take more memory than the block.
+    for piece in pieces(expected.numel(), max(_SMALLEST_PIECE, expected.numel() // 16)):
+        a, b = actual[piece].float(), expected[piece].float()
+        typical = b.nan_to_num(0, 0, 0).abs().mean().item()
+        if not torch.allclose(a, b, rtol=tolerance, atol=tolerance * typical, equal_nan=True):
+            return False
+    return True

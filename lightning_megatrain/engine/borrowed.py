@@ -1,0 +1,34 @@
+"""A parameter that a replay reads in place, where host and device are one memory and a copy would double the model."""
+
+import torch
+from torch import Tensor
+
+from ..memory.link import Upload
+
+_SAMPLES = 64
+
+
+class Borrowed:
+    is_weight = True
+
+    def __init__(self, parameter: Tensor) -> None:
+        self._tensor, self._version, self.nbytes = parameter, parameter._version, parameter.nbytes
+        self._sample = self._take_sample()
+
+    def _take_sample(self) -> Tensor:
+        """A few elements, because a write through ``.data`` leaves the version alone."""
+        count = self._tensor.untyped_storage().nbytes() // self._tensor.itemsize
+        taken = min(count, _SAMPLES)
+        return self._tensor.detach().as_strided((taken,), (count // max(taken, 1),), 0).clone().view(torch.uint8)
+
+    @property
+    def key(self) -> object:
+        return self
+
+    def fetch(self) -> Upload:
+        if self._tensor._version != self._version or not torch.equal(self._take_sample(), self._sample):
+            raise RuntimeError(
+                f"A parameter of shape {list(self._tensor.shape)} was modified by an inplace operation between a "
+                "forward and its backward, so that forward cannot be recomputed. Set activations='keep'."
+            )
+        return Upload(self._tensor.detach())

@@ -1,0 +1,210 @@
+"""Decides where each use of a host tensor runs, and uploads the weights that it needs.
+
+Note [Contact]
+Parameters are never swapped out of their modules. An op that computes with one gets a device copy at that moment, in
+the dtype that autocast would cast it to, and usually finds it already prefetched. So there is one path for a weight read
+inside its block or anywhere else, ``weight.dtype`` never lies, and a write in the middle of a forward reaches the truth.
+
+- A view or a write stays on the host.
+- An op that also has a device operand runs on the device. So does one on weights alone, if it is part of a forward.
+- Anything else runs on the host, and gives another host tensor.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..memory.layout import is_dense
+from .activations import Activations
+from .evicted import restore
+from .functions import AUTOCAST, Role, name_of, role_of, written_by
+from .host_ops import OnHost
+from .host_tensor import HostClasses, HostTensor
+from .modes import as_host, in_backward, off_tape
+from .nested import map_tensors, tensors_in
+from .prefetch import Prefetcher
+from .use import Receiver, use
+from .weight import Source, Weight
+from .weights import Weights
+
+Special = Callable[[Any, Any, dict[str, Any]], Any]
+
+
+class Contact:
+    def __init__(self, weights: Weights, prefetcher: Prefetcher, activations: Activations, receiver: Receiver) -> None:
+        self.weights, self.device = weights, weights.link.device
+        self._prefetcher, self._activations, self._receiver = prefetcher, activations, receiver
+        self.classes = HostClasses(self._handle, self.prepare, self._copied)
+        self.special: dict[str, Special] = {}
+        """Functions that need more than the rules above, by name."""
+        self._in_step = False
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        outer, self._in_step = self._in_step, True
+        try:
+            yield
+        finally:
+            self._in_step = outer
+
+    @contextlib.contextmanager
+    def swapped_in(self, module: nn.Module) -> Iterator[None]:
+        """Put device copies into a compiled or scripted module, whose ops never come here."""
+        slots = [
+            (owner._parameters, name, parameter)
+            for owner in module.modules()
+            for name, parameter in owner._parameters.items()
+            if isinstance(parameter, HostTensor)
+        ]
+        try:
+            with as_host():
+                for parameters, name, parameter in slots:
+                    parameters[name] = self.bring(parameter)
+            yield
+        finally:
+            for parameters, name, parameter in slots:
+                parameters[name] = parameter
+
+    def pointer_for_block(self, copy: Tensor) -> int:
+        """The address of a device tensor, which stays valid until the block ends."""
+        assert self._activations.block is not None
+        self._activations.block.uses[object()] = copy
+        return copy.data_ptr()
+
+    @property
+    def in_block(self) -> bool:
+        return self._activations.block is not None
+
+    def _handle(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if special := self.special.get(name_of(function)):
+            return special(function, args, kwargs)
+        return self.route(function, args, kwargs)
+
+    def route(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        role = role_of(function)
+        if role is Role.FACT:
+            with as_host():
+                return function(*args, **kwargs)
+        tensors = list(tensors_in((args, kwargs)))
+        restore(tensors)
+        with as_host():
+            hosts = [tensor for tensor in tensors if isinstance(tensor, HostTensor)]
+            for tensor in hosts:
+                self.prepare(tensor)
+            meets_device = any(tensor.device.type == self.device.type for tensor in tensors)
+            if role is Role.LAYOUT or (role is Role.VIEW and not meets_device):
+                return self._disguise(function(*args, **kwargs), tensors)
+            if any(tensor.is_cpu for tensor in tensors_in(written_by(function, args, kwargs))):
+                return self.on_host(function, args, kwargs)
+            if not meets_device and not self._is_part_of_forward(function, hosts):
+                return self.on_host(function, args, kwargs)
+        return self.on_device(function, args, kwargs)
+
+    def _is_part_of_forward(self, function: Any, hosts: list[HostTensor]) -> bool:
+        if not all(self.weights.behind(tensor) for tensor in hosts):
+            return False
+        if self.in_block:
+            return True
+        differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in hosts)
+        return (self._in_step or in_backward()) and (differentiable or function in AUTOCAST)
+
+    def prepare(self, tensor: Tensor) -> None:
+        """Fill in what ``.grad`` gave out for a spent gradient."""
+        if gradient := vars(tensor).pop("_stands_for", None):
+            gradient.settle()
+
+    def on_host(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        with as_host():
+            if torch.is_grad_enabled():  # The mode moves operands below autograd, which must see these move.
+                args, kwargs = map_tensors(lambda t: t.cpu() if t.requires_grad else t, (args, kwargs))
+            with OnHost(self.weights):
+                result = function(*args, **kwargs)
+            return self._disguise(result, list(tensors_in((args, kwargs))))
+
+    def _disguise(self, result: Any, inputs: list[Tensor]) -> Any:
+        for tensor in tensors_in(result):
+            if tensor.is_cpu and not any(tensor is given for given in inputs):
+                self.classes.disguise(tensor)
+        return result
+
+    def on_device(self, function: Any, args: Any, kwargs: dict[str, Any], also_written: Any = ()) -> Any:
+        kind = self.device.type
+        casts = function in AUTOCAST and "out" not in kwargs and torch.is_autocast_enabled(kind)
+        cast = torch.get_autocast_dtype(kind) if casts else None
+        brought: dict[int, tuple[Tensor, Tensor, int]] = {}
+
+        def bring(host: Tensor) -> Tensor:
+            if id(host) not in brought:
+                self.prepare(host)
+                copy = self.bring(host, cast)
+                brought[id(host)] = host, copy, _version(copy)
+            return brought[id(host)][1]
+
+        with as_host():
+            args, kwargs = map_tensors(bring, (args, kwargs), HostTensor)
+        result = function(*args, **kwargs)
+        for host, copy, version in brought.values():
+            # A write that the function's name did not give away, such as that of ``embedding(max_norm=)``.
+            if _version(copy) != version or any(host is tensor for tensor in also_written):
+                with torch.no_grad():
+                    self.on_host(Tensor.copy_, (host, copy), {})
+        return result
+
+    def bring(self, host: Tensor, cast: torch.dtype | None = None) -> Tensor:
+        """A device tensor with the values of a host tensor, and its place in the graph. Call as host."""
+        weight = self.weights.of(host)
+        differentiable = host.requires_grad and torch.is_grad_enabled()
+        if torch._C._are_functorch_transforms_active():
+            return host.to(self.device)
+        if weight is not None:
+            return self._fetch(weight, cast, differentiable)
+        if differentiable:
+            weight = self.weights.of(host._base) if host._base is not None and host.grad_fn is not None else None
+        else:
+            weight = self.weights.behind(host)
+        if weight is None or not _lies_within(host, weight):
+            return host.to(self.device)
+        # The gradient of a view that repeats elements is a sum, which must not be taken in 16 bits.
+        whole = self._fetch(weight, cast if is_dense(host) else None, differentiable)
+        return whole.as_strided(host.shape, host.stride(), host.storage_offset() - weight.host.storage_offset())
+
+    def _fetch(self, weight: Weight, cast: torch.dtype | None, differentiable: bool) -> Tensor:
+        weight.refresh()
+        block = self._activations.block
+        uses = block.uses if block is not None and differentiable else {}
+        native = weight.source(weight.host.dtype)
+        source = weight.source(cast) if cast is not None and weight.host.dtype is torch.float32 else native
+        if source in uses:
+            # Autograd would sum the gradients of a shared 16-bit copy in 16 bits, so further uses share a native one.
+            source = native
+        if (used := uses.get(source)) is not None and self.weights.source_of(used, used.untyped_storage()):
+            return used
+        with off_tape():
+            copy = self._upload(source)
+            if differentiable:
+                copy = use(weight.parameter, [copy], source, self._receiver)
+        uses[source] = None if source.is_mirror else copy
+        return copy
+
+    def _upload(self, source: Source) -> Tensor:
+        with torch.no_grad():
+            return self._prefetcher.forward(source, recomputing=in_backward()).claim()
+
+    def _copied(self, result: Tensor, original: Tensor) -> Tensor:
+        if (weight := self.weights.of(original)) is not None:
+            self.weights.adopt(result, f"a copy of {weight.name}")  # type: ignore[arg-type]
+        return self.classes.disguise(result)
+
+
+def _lies_within(view: Tensor, weight: Weight) -> bool:
+    weight.refresh()
+    host = weight.host
+    whole_storage = host.nbytes == host.untyped_storage().nbytes()
+    return view.dtype is host.dtype and whole_storage and view.untyped_storage() is host.untyped_storage()
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

@@ -1,0 +1,192 @@
+"""The engine: attaches to a module for one run, and leaves it a plain module again."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..memory import cuda
+from ..memory.arena import HostMemory
+from ..memory.link import Link
+from ..memory.system import return_freed_memory
+from ..memory.workers import Workers
+from ..planning.plan import Plan
+from .activations import Activations
+from .blocks import Block
+from .contact import Contact
+from .custom_functions import intercepted
+from .forward import watched
+from .host_tensor import HostTensor
+from .modes import as_host, in_backward
+from .prefetch import Prefetcher
+from .sizing import streams
+from .special import specials
+from .weight import Weight
+from .weights import Weights
+
+_TRIM_EVERY = 2**25
+
+
+class Engine:
+    def __init__(self, device: torch.device, plan: Plan) -> None:
+        self.device, self._plan = device, plan
+        self.is_open = True
+        self._exit = contextlib.ExitStack()
+        self.workers = self._exit.enter_context(contextlib.closing(Workers()))
+        self._prefetcher = Prefetcher(plan.window)
+        self._backward_is_running = False
+        self.weights: Weights | None = None
+        self._contact: Contact | None = None
+        if cuda.shares_host_memory(device):
+            self.memory = HostMemory(device, lambda: None)
+        else:
+            link = self._exit.enter_context(contextlib.closing(Link(device, plan.window, self.workers)))
+            self.weights, self.memory = Weights(link, self.workers), link.memory
+        self._activations = Activations(
+            device, plan.activations, plan.window, self.weights, self._prefetcher, self._notice_backward
+        )
+        if self.weights is not None:
+            self._contact = Contact(self.weights, self._prefetcher, self._activations, self)
+            self._contact.special = specials(self._contact)
+            self._exit.callback(self._release_weights)
+
+    def attach(self, module: nn.Module, blocks: Sequence[Block]) -> None:
+        if self.weights is not None:
+            self._exit.enter_context(cuda.capped(self.device, self._plan.device_budget))
+        self.place(module)
+        if self.weights is None and self._plan.activations != "recompute":
+            return
+        # Backward runs on the calling thread, so the engine needs no locks and an error or Ctrl-C ends it at once.
+        self._exit.enter_context(torch.autograd.set_multithreading_enabled(False))
+        self._exit.enter_context(intercepted(self._notice_function))
+        for block in blocks:
+            self._exit.enter_context(watched(block, self._run))
+            for parameter in block.module.parameters():
+                if weight := self.weight_of(parameter):
+                    weight.block = weight.block or block
+                    weight.resident |= block.name in self._plan.resident
+
+    def place(self, module: nn.Module) -> None:
+        """Move a module's parameters into arenas, one at a time, and the rest of it to the device."""
+        if self._contact is not None:
+            moved = 0
+            for name, parameter in module.named_parameters():
+                if not isinstance(parameter, HostTensor) and streams(parameter):
+                    moved += self._contact.weights.adopt(parameter, name).host.nbytes
+                    self._contact.classes.disguise(parameter)
+                    if moved >= _TRIM_EVERY:
+                        moved = 0
+                        return_freed_memory()
+            return_freed_memory()
+        module.to(self.device)
+
+    def weight_of(self, parameter: Tensor) -> Weight | None:
+        return None if self.weights is None else self.weights.of(parameter)
+
+    # Forward
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        """Wraps one training, validation, test or prediction step."""
+        if self._backward_is_running:  # The last one raised.
+            self._end_backward()
+        contact = self._contact
+        with self._activations.step(), contact.stepping() if contact else contextlib.nullcontext():
+            try:
+                yield
+            finally:
+                self._prefetcher.end_forward()
+
+    @contextlib.contextmanager
+    def _run(self, block: Block, arguments: Sequence[Any], compiled: bool) -> Iterator[list[Any]]:
+        if not self.is_open or self._activations.block is not None:  # A block inside a block is part of it.
+            yield []
+            return
+        with self._activations.run(block, arguments, compiled) as outputs:
+            if compiled and self._contact is not None:
+                with self._contact.swapped_in(block.module):
+                    yield outputs
+            else:
+                yield outputs
+
+    def _notice_function(self, function: type) -> None:
+        if self._activations.block is not None:
+            self._activations.block.functions.add(function)
+
+    # Backward
+
+    @contextlib.contextmanager
+    def backward(self, update_follows: bool) -> Iterator[None]:
+        """Wraps a backward that is known in advance. A bare ``loss.backward()`` works too, with less overlap."""
+        if self.weights is None:
+            yield
+            return
+        self._prefetcher.end_forward()
+        self._activations.begin_backward()
+        self.weights.policy.update_follows = update_follows
+        try:
+            yield
+        finally:
+            self.weights.policy.update_follows = False
+
+    def _notice_backward(self) -> None:
+        if not self._backward_is_running and in_backward():
+            self._backward_is_running = True
+            self._prefetcher.end_forward()
+            torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
+
+    def receive(self, weight: Weight, gradient: Tensor) -> None:
+        self._notice_backward()
+        weight.weights.link.retire(keep=self._plan.window)
+        weight.gradient.push(gradient)
+
+    def expose(self, weight: Weight) -> None:
+        if self.is_open and self._contact is not None:
+            weight.gradient.settle()
+            hooks = weight.parameter._backward_hooks or {}
+            for key, hook in hooks.items():
+                if not isinstance(hook, _HookOnHost):
+                    hooks[key] = _HookOnHost(hook, self._contact)
+
+    def _end_backward(self) -> None:
+        self._backward_is_running = False
+        self._activations.end_backward()
+        self._prefetcher.end_forward()
+        self._prefetcher.release()
+        if self.weights is not None:
+            self.weights.link.retire()
+            while self.weights.policy.watched:
+                self.weights.policy.watched.pop().settle()
+
+    # Teardown
+
+    def close(self) -> None:
+        self.is_open = False
+        self._activations.close()
+        self._prefetcher.release()
+        self._exit.close()
+
+    def _release_weights(self) -> None:
+        assert self.weights is not None and self._contact is not None
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._contact.classes.close)
+            stack.callback(self.weights.close)
+            for weight in self.weights:
+                with as_host():
+                    hooks = weight.parameter._backward_hooks or {}
+                hooks.update({key: hook.inner for key, hook in hooks.items() if isinstance(hook, _HookOnHost)})
+                weight.gradient.close()
+
+
+class _HookOnHost:
+    """Lets a hook on a parameter mix its gradient with device tensors."""
+
+    def __init__(self, inner: Callable[[Tensor], Tensor | None], contact: Contact) -> None:
+        self.inner, self._contact = inner, contact
+
+    def __call__(self, gradient: Tensor) -> Tensor | None:
+        result = self.inner(self._contact.classes.disguise(gradient))
+        with as_host():
+            return None if result is None else result.cpu()

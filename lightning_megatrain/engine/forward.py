@@ -1,0 +1,72 @@
+"""Marks the start and the end of a block's forward.
+
+A wrapper rather than hooks: it also sees ``block.forward(x)``, and it ends the block on Ctrl-C, which hooks do not.
+"""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from .blocks import Block
+from .modes import under_compile
+
+Run = Callable[[Block, Sequence[Any], bool], contextlib.AbstractContextManager[list[Any]]]
+
+_REASON = "megatrain streams each block by itself. Compile the blocks one by one, or leave out fullgraph=True."
+
+
+class _Watched:
+    def __init__(self, block: Block, inner: Callable[..., Any], run: Run, compiled: bool) -> None:
+        self._block, self.__wrapped__, self._run, self._compiled = block, inner, run, compiled
+
+    @torch.compiler.disable(recursive=False, reason=_REASON)  # type: ignore[misc]
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        stack, outputs = self._enter((*args, *kwargs.values()), under_compile())
+        try:
+            outputs.append(self.__wrapped__(*args, **kwargs))
+        except BaseException as error:
+            self._exit(stack, error)
+            raise
+        self._exit(stack, None)
+        return outputs.pop()
+
+    @torch.compiler.disable
+    def _enter(self, arguments: Sequence[Any], compiled: bool) -> tuple[Any, list[Any]]:
+        context = self._run(self._block, arguments, compiled or self._compiled)
+        return context, context.__enter__()
+
+    @torch.compiler.disable
+    def _exit(self, context: Any, error: BaseException | None) -> None:
+        context.__exit__(error and type(error), error, error and error.__traceback__)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["__wrapped__"], name)
+
+    # A copy of the module gets its own plain forward.
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.__wrapped__, memo)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return next, (iter([self.__wrapped__]),)
+
+
+@contextlib.contextmanager
+def watched(block: Block, run: Run) -> Iterator[None]:
+    """Have each call of the block go through ``run``. A compiled block is wrapped outside what is compiled."""
+    attributes = vars(block.module)
+    name = "forward" if attributes.get("_compiled_call_impl") is None else "_compiled_call_impl"
+    opaque = name != "forward" or hasattr(block.module, "_orig_mod") or isinstance(block.module, torch.jit.ScriptModule)
+    inner = getattr(block.module, name)
+    had_own = name in attributes
+    wrapper = attributes[name] = _Watched(block, inner, run, opaque)
+    try:
+        yield
+    finally:
+        if attributes.get(name) is wrapper:
+            del attributes[name]
+            if had_own:
+                attributes[name] = inner

@@ -1,0 +1,114 @@
+"""A frame: one run of a block, or the stretch of a step between two blocks."""
+
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..memory.link import Link
+from .borrowed import Borrowed
+from .prefetch import Fetchable
+from .replay import Made
+from .saved import Replay, Saved
+from .stash import Stash, Stashes, View, is_describable
+from .tape import Tape
+
+if TYPE_CHECKING:
+    from .weights import Weights
+
+
+class Frame:
+    """Holds what was saved in it, for as long as autograd does."""
+
+    def __init__(self) -> None:
+        self._needs: list[weakref.ref[Saved | Replay]] = []
+        self.position: int | None = None
+        """Its place among the frames that have something to fetch."""
+
+    def add(self, need: Saved | Replay) -> None:
+        self._needs.append(weakref.ref(need))
+
+    def saved(self) -> list[Saved]:
+        """What still holds its own tensor."""
+        needs = (reference() for reference in self._needs)
+        return [need for need in needs if isinstance(need, Saved) and need.view is None]
+
+    def trim(self) -> None:
+        """Keep only what a backward will have to fetch for."""
+        self._needs = [reference for reference in self._needs if (need := reference()) is not None and need.inputs]
+
+    def pending(self, backward: int) -> Iterator[Sequence[Fetchable]]:
+        """What that backward has yet to fetch here, in the likely order."""
+        while self._needs and self._needs[-1]() is None:
+            self._needs.pop()
+        for reference in reversed(self._needs):
+            if (need := reference()) is not None and need.taken_in != backward and need.inputs:
+                yield need.inputs
+
+
+class Recorder:
+    """An open frame. It decides how each tensor is got back: as a weight, from a stash, or by replaying the tape."""
+
+    def __init__(self, device: torch.device, weights: "Weights | None", borrowable: Iterable[Tensor] = ()) -> None:
+        """``borrowable`` are the parameters that are on the device for good, which need no copy."""
+        self.frame, self._device, self._weights = Frame(), device, weights
+        self._link: Link | None = weights.link if weights else None
+        self._borrowable = {parameter.untyped_storage(): parameter for parameter in borrowable}
+        self._borrowed: dict[torch.UntypedStorage, Borrowed] = {}
+        self.stashes = Stashes(self._link)
+        self.tape: Tape | None = None
+        self.spoilt = False
+        """Something that the tape relies on was overwritten."""
+        self.functions: set[type] = set()
+        """The custom autograd functions that ran."""
+        self.uses: dict[Any, Tensor | None] = {}
+        """The weights that the block has used, so that further uses share one gradient."""
+        self.offloaded = 0
+
+    def pack(self, tensor: Tensor, view: View | None) -> Saved:
+        # Detaching under a tape is slow, so there it waits until the frame closes.
+        saved = Saved(self.frame, view=view) if view else Saved(self.frame, tensor if self.tape else tensor.detach())
+        self.frame.add(saved)
+        return saved
+
+    def view(self, tensor: Tensor, storage: torch.UntypedStorage) -> View:
+        """Describe a tensor that the tape did not make."""
+        if self._weights and (source := self._weights.source_of(tensor, storage)):
+            return View(source.reading(), tensor)
+        if storage in self._borrowable:
+            if storage not in self._borrowed:
+                self._borrowed[storage] = Borrowed(self._borrowable[storage])
+            return View(self._borrowed[storage], tensor)
+        return self.stashes.view(tensor, storage)
+
+    def forget(self, storage: torch.UntypedStorage) -> None:
+        self.stashes.forget(storage)
+        if self._weights:
+            self._weights.copies.pop(storage, None)
+        if self._borrowable.pop(storage, None) is not None:
+            self.spoilt = True
+
+    def can_move(self, tensor: Tensor) -> bool:
+        if tensor.device != self._device or not is_describable(tensor):
+            return False
+        return tensor.untyped_storage() not in self._borrowable
+
+    def describe(self, tensor: Tensor) -> View:
+        storage = tensor.untyped_storage()
+        made = self.tape.made(storage) if self.tape else None
+        return self.view(tensor, storage) if made is None else View(made, tensor)
+
+    def offload(self, bases: Iterable[Any], window: int) -> None:
+        """Send the stashes among ``bases`` to the host, while the previous frame's may still be on their way."""
+        stashes = [base for base in bases if isinstance(base, Stash) and base.will_move]
+        if stashes:
+            assert self._link is not None
+            self._link.retire(keep=window + max(stash.nbytes for stash in stashes))
+        for stash in stashes:
+            stash.offload()
+
+
+def made_among(views: Iterable[View]) -> set[Made]:
+    return {view.base for view in views if type(view.base) is Made}

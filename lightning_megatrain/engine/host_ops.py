@@ -1,0 +1,55 @@
+"""Runs a function on host tensors where they are, whatever else it is given."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .nested import map_tensors
+from .ops import facts_of
+from .weights import Weights
+
+
+class OnHost(TorchDispatchMode):
+    """Announces each write to a weight, and brings device operands down.
+
+    Random ops go the other way, so that they draw from the device's generator as they would under plain Lightning.
+    """
+
+    def __init__(self, weights: Weights) -> None:
+        super().__init__()
+        self._weights = weights
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        facts = facts_of(op)
+        written = list(facts.written(args, kwargs))
+        for tensor in written:
+            if tensor.is_cpu and (weight := self._weights.behind(tensor)):
+                weight.before_write()
+        # A copy crosses the link by itself, and an explicit device is the user's wish.
+        if facts.is_view or op is torch.ops.aten.copy_.default or _names_device(kwargs):
+            return op(*args, **kwargs)
+        generator = kwargs.get("generator")
+        random = facts.is_random and (generator is None or generator.device.type != "cpu")
+        place = self._weights.link.device if random else torch.device("cpu")
+        moved: dict[int, Tensor] = {}
+
+        def move(tensor: Tensor) -> Tensor:
+            if id(tensor) not in moved:
+                moved[id(tensor)] = tensor.to(place)
+            return moved[id(tensor)]
+
+        if "device" in kwargs:
+            kwargs = kwargs | {"device": place}
+        result = op(*map_tensors(move, args), **map_tensors(move, kwargs))
+        originals = {id(moved[id(tensor)]): tensor for tensor in written}
+        for tensor in written:
+            if moved[id(tensor)] is not tensor:
+                tensor.copy_(moved[id(tensor)])
+        return map_tensors(lambda t: originals[id(t)] if id(t) in originals else t.cpu() if random else t, result)
+
+
+def _names_device(kwargs: dict[str, Any]) -> bool:
+    return kwargs.get("device") is not None and torch.device(kwargs["device"]).type != "cpu"

@@ -1,0 +1,25 @@
+"""The thread-local switches of torch that the engine reads and sets."""
+
+import torch
+
+as_host = torch._C.DisableTorchFunctionSubclass
+"""Within this context, host tensors are the plain CPU tensors that they really are."""
+
+as_user = torch._C._EnableTorchFunction  # type: ignore[attr-defined]
+"""Undoes :data:`as_host`."""
+
+off_tape = torch._C._DisableTorchDispatch
+"""Within this context, no tape sees the ops."""
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def graph_is_retained() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+
+
+def under_compile() -> bool:
+    """Whether the caller runs, uncompiled, somewhere below a ``torch.compile`` call."""
+    return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None

@@ -1,0 +1,52 @@
+"""What the schema and the tags of an aten op say about it."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .nested import tensors_in
+
+_UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+_KEEPS_HIDDEN_STATE = {"_cudnn_rnn", "miopen_rnn", "mkldnn_rnn_layer", "_lstm_mps"}
+
+
+@dataclass(frozen=True, eq=False)
+class OpFacts:
+    is_view: bool = False
+    """It changes no data: it returns an alias, or changes a tensor's shape in place."""
+    is_random: bool = False
+    is_uninitialised: bool = False
+    is_replayable: bool = False
+    shape_depends_on_data: bool = False
+    writes: tuple[tuple[int, str], ...] = ()
+    """The position and name of each argument that it writes to."""
+
+    def written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Tensor]:
+        for position, name in self.writes:
+            yield from tensors_in(args[position] if position < len(args) else kwargs.get(name))
+
+
+@functools.cache
+def facts_of(op: Any) -> OpFacts:
+    if not isinstance(op, torch._ops.OpOverload):  # A higher-order op, such as flex_attention.
+        return OpFacts()
+    name = op.overloadpacket.__name__
+    # The batch norms do not declare that they write to their statistics.
+    writes = tuple(
+        (position, argument.name)
+        for position, argument in enumerate(op._schema.arguments)
+        if (argument.alias_info and argument.alias_info.is_write) or argument.name in ("running_mean", "running_var")
+    )
+    resizes = "resize" in name or name == "set_"
+    return OpFacts(
+        is_view=op.is_view or (torch.Tag.inplace_view in op.tags and not resizes),
+        is_random=torch.Tag.nondeterministic_seeded in op.tags,
+        is_uninitialised=name in _UNINITIALISED,
+        is_replayable=not resizes and name not in _KEEPS_HIDDEN_STATE and "c10d" not in op.namespace,
+        shape_depends_on_data=torch.Tag.dynamic_output_shape in op.tags,
+        writes=writes,
+    )

@@ -1,0 +1,129 @@
+"""Decides which uploads to start early, and how long copies stay on the device.
+
+All of it is a hint: a miss costs time, never correctness. Either way about two windows of weights are held, where a
+window is about one block: the one in use and the next.
+"""
+
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol
+
+import torch
+
+from ..memory.link import Upload
+from .weight import Source
+
+_LOOKAHEAD = 48
+
+
+class Fetchable(Protocol):
+    """A weight or a stash."""
+
+    is_weight: bool
+    nbytes: int
+
+    @property
+    def key(self) -> object: ...
+
+    def fetch(self) -> Upload: ...
+
+
+class Prefetcher:
+    def __init__(self, window: int) -> None:
+        self._window = window
+        # What followed each source, by the source before it (a shared norm has a different successor in every layer).
+        self._next: weakref.WeakKeyDictionary[Source, dict[int, weakref.ref[Source] | None]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._last: Source | None = None
+        self._before_last = 0
+        self._ahead: dict[Source, Upload] = {}
+        self._recent: dict[Source, Upload] = {}
+        self._backward: dict[object, Upload] = {}
+
+    def forward(self, source: Source, recomputing: bool) -> Upload:
+        """Fetch a weight for a forward, and start on those that followed it last time.
+
+        Under the user's own checkpointing a block runs again in backward, where the next block is not what follows.
+        """
+        upload = source.fetch()
+        if source is not self._last:
+            if not recomputing:
+                self._learn(source)
+            self._before_last, self._last = id(self._last), source
+        upcoming, size = [], 0
+        for following in self._predict(source):
+            if size >= self._window or (recomputing and following.weight.block is not source.weight.block):
+                break
+            upcoming.append(following)
+            size += following.nbytes
+        self._recent.pop(source, None)
+        self._recent[source] = upload
+        # The last weights of a forward are the first of its backward.
+        excess = size + sum(held.nbytes for held in self._recent) - 2 * self._window
+        for held in list(self._recent)[:-1]:
+            if excess <= 0:
+                break
+            excess -= held.nbytes
+            del self._recent[held]
+        self._ahead = {following: self._ahead[following] for following in upcoming if following in self._ahead}
+        try:
+            for following in upcoming:
+                if following not in self._ahead:
+                    self._ahead[following] = following.fetch()
+        except torch.OutOfMemoryError:
+            self._shrink()
+        return upload
+
+    def _learn(self, source: Source | None) -> None:
+        if self._last is not None:
+            successors = self._next.setdefault(self._last, {})
+            successors[self._before_last] = successors[0] = weakref.ref(source) if source else None
+
+    def _predict(self, source: Source) -> Iterator[Source]:
+        before = self._before_last
+        for _ in range(_LOOKAHEAD):
+            successors = self._next.get(source, {})
+            reference = successors.get(before, successors.get(0))
+            if reference is None or (following := reference()) is None:
+                return
+            before, source = id(source), following
+            yield source
+
+    def backward(self, soon: Iterable[Sequence[Fetchable]], keep: Iterable[Fetchable]) -> None:
+        """Hold what the backward needs ``soon``, in that order, and whatever of ``keep`` is held already."""
+        wanted = {item.key: item for item in keep if item.key in self._backward}
+        weights = sum(item.nbytes for item in wanted.values() if item.is_weight)
+        stashes = 0
+        for position, need in enumerate(soon):
+            for item in need:
+                if item.key in wanted or (item.is_weight and weights >= 2 * self._window):
+                    continue
+                wanted[item.key] = item
+                weights += item.nbytes * item.is_weight
+                stashes += item.nbytes * (position > 0 and not item.is_weight)
+            if weights >= 2 * self._window or stashes >= self._window:
+                break
+        held = self._backward | self._recent
+        self._backward = {key: held[key] for key in wanted if key in held}
+        del held
+        self._ahead, self._recent = {}, {}
+        try:
+            for key, item in wanted.items():
+                if key not in self._backward:
+                    self._backward[key] = item.fetch()
+        except torch.OutOfMemoryError:
+            self._shrink()
+
+    def _shrink(self) -> None:
+        """Running ahead filled the device, so do less of it from now on."""
+        self._window //= 2
+        self.release()
+
+    def end_forward(self) -> None:
+        """Nothing follows the last weight. Otherwise the next step's first weights would go up before their update."""
+        self._learn(None)
+        self._last, self._before_last, self._ahead = None, 0, {}
+
+    def release(self) -> None:
+        self._ahead, self._recent, self._backward = {}, {}, {}

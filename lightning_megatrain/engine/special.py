@@ -1,0 +1,211 @@
+"""The uses of a host tensor that Note [Contact]'s rules do not cover: asking where it is, moving it, and autograd."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from .contact import Contact, Special
+from .host_tensor import HostTensor
+from .modes import as_host
+from .nested import map_tensors
+
+Handler = Callable[[Contact, Any, Any, dict[str, Any]], Any]
+
+_HANDLERS: dict[str, Handler] = {}
+_DTYPES = {"float": torch.float32, "double": torch.float64, "half": torch.float16, "bfloat16": torch.bfloat16}
+
+
+def specials(contact: Contact) -> dict[str, Special]:
+    device = contact.device
+    facts: dict[str, object] = {"device": device, "get_device": device.index, "is_cpu": False, f"is_{device.type}": True}
+    # cuDNN would re-point an RNN's weights into a buffer of its own. Without that, it packs them on each call.
+    facts |= {"_cudnn_rnn_flatten_weight": None, "record_stream": None}
+    answers: dict[str, Special] = {name: functools.partial(_answer, fact) for name, fact in facts.items()}
+    return answers | {name: functools.partial(handler, contact) for name, handler in _HANDLERS.items()}
+
+
+def _answer(fact: object, *call: object) -> object:
+    return fact
+
+
+def _handles(*names: str) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        _HANDLERS.update(dict.fromkeys(names, handler))
+        return handler
+
+    return register
+
+
+def _probe(contact: Contact, host: Tensor) -> Tensor:
+    """An empty device tensor, for a function that takes only its dtype and device from a tensor."""
+    with as_host():
+        return torch.empty(0, dtype=host.dtype, device=contact.device)
+
+
+@_handles("new", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros")
+def _new(contact: Contact, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    first = _probe(contact, args[0]) if isinstance(args[0], HostTensor) else args[0]
+    return contact.on_device(function, (first, *args[1:]), kwargs)
+
+
+@_handles("to", "type_as", "type", "cpu", "cuda", *_DTYPES)
+def _convert(contact: Contact, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    tensor, name = args[0], function.__name__
+    rest, kwargs = map_tensors(functools.partial(_probe, contact), (tuple(args[1:]), dict(kwargs)), HostTensor)
+    if not isinstance(tensor, HostTensor):
+        return function(tensor, *rest, **kwargs)
+    copy = kwargs.pop("copy", False)
+    if name == "to":
+        device, dtype, _, memory_format = torch._C._nn._parse_to(*rest, **kwargs)
+    else:
+        result = function(_probe(contact, tensor), *rest, **{k: v for k, v in kwargs.items() if k != "memory_format"})
+        if isinstance(result, str):
+            return result
+        device, dtype, memory_format = result.device, result.dtype, kwargs.get("memory_format")
+    options = {"dtype": dtype or tensor.dtype, "memory_format": memory_format or torch.preserve_format, "copy": True}
+    if device is not None and (device.type != contact.device.type or device.index not in (None, contact.device.index)):
+        contact.prepare(tensor)
+        with as_host():  # Always a copy, as it would be from the device.
+            return tensor.to(device, **options)
+    if not copy and dtype in (None, tensor.dtype) and memory_format in (None, torch.preserve_format):
+        return tensor
+    return contact.route(_converted, (tensor,), options)
+
+
+def _converted(tensor: Tensor, **options: Any) -> Tensor:
+    return tensor.to(**options)
+
+
+@_handles("numpy", "__array__", "__dlpack__", "pin_memory", "share_memory_")
+def _export(contact: Contact, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Hand out a copy, since a write through what these return could not be seen."""
+    if function.__name__ == "share_memory_":
+        return args[0]
+    return function(args[0].cpu(), *args[1:], **kwargs)
+
+
+@_handles("item", "tolist", "__bool__", "__float__", "__format__", "__index__", "__int__")
+def _read(contact: Contact, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    contact.prepare(args[0])
+    with as_host():
+        return function(args[0].detach(), *args[1:], **kwargs)
+
+
+@_handles("data_ptr")
+def _pointer(contact: Contact, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Inside a block it is for a kernel. Elsewhere it is for telling which weights are tied."""
+    if not contact.in_block:
+        return contact.route(function, args, kwargs)
+    return contact.on_device(contact.pointer_for_block, args, kwargs)
+
+
+@_handles("data=")
+def _set_data(contact: Contact, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    tensor, value = args
+    if value is tensor:
+        return
+    contact.prepare(value)
+    with as_host():
+        tensor.data = value.cpu() if isinstance(tensor, HostTensor) else value.to(contact.device)
+    if weight := contact.weights.of(tensor):
+        weight.refresh()
+
+
+@_handles("grad", "_grad")
+def _grad(contact: Contact, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if function is torch.autograd.grad:
+        return _autograd_grad(contact, args, kwargs)
+    weight = contact.weights.of(args[0])
+    with as_host():
+        if weight is None:
+            gradient = args[0].grad
+        elif weight.gradient.spent and weight.gradient.is_hidden:
+            gradient = weight.gradient.stand_in() if weight.gradient.stand_in else None
+            if gradient is None:
+                gradient = weight.host.new_full((), torch.nan).expand(weight.host.shape).detach()
+                gradient._stands_for, weight.gradient.stand_in = weight.gradient, weakref.ref(gradient)
+        else:
+            gradient = weight.gradient.settle()
+    return None if gradient is None else contact.classes.disguise(gradient)
+
+
+@_handles("grad=", "_grad=")
+def _set_grad(contact: Contact, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    tensor, value = (*args, None)[:2]
+    if value is not None:
+        contact.prepare(value)
+    if weight := contact.weights.of(tensor):
+        weight.gradient.discard()
+    with as_host():
+        tensor.grad = None if value is None else value.cpu()
+
+
+def _plain_outputs(outputs: Any) -> Any:
+    """Autograd must not be entered as host, because the state would carry into the user's hooks."""
+    with as_host():
+        return map_tensors(lambda tensor: tensor.as_subclass(Tensor), outputs, HostTensor)
+
+
+def _edges(inputs: Any) -> Any:
+    with as_host():
+        return map_tensors(get_gradient_edge, inputs, HostTensor)
+
+
+def _beside(contact: Contact, outputs: Any, gradients: Any) -> Any:
+    """Put the gradient given for each output where that output really is."""
+    if gradients is None:
+        return None
+    outputs, gradients = ([x] if isinstance(x, Tensor) else list(x) for x in (outputs, gradients))
+    with as_host():
+        return [
+            _plain_outputs(gradient.to(output.device)) if isinstance(gradient, Tensor) else gradient
+            for output, gradient in zip(outputs, gradients, strict=True)
+        ]
+
+
+def _autograd_grad(contact: Contact, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor | None, ...]:
+    outputs, inputs = args
+    materialize = kwargs.get("materialize_grads", False)
+    kwargs = kwargs | {"materialize_grads": False, "grad_outputs": _beside(contact, outputs, kwargs.get("grad_outputs"))}
+    found = torch.autograd.grad(_plain_outputs(outputs), _edges(inputs), **kwargs)
+    results = []
+    for given, gradient in zip(inputs, found, strict=True):
+        if gradient is None and materialize:
+            gradient = torch.zeros_like(given, requires_grad=kwargs.get("create_graph", False))
+        elif gradient is not None and isinstance(given, HostTensor):
+            gradient = contact.classes.disguise(gradient)
+        results.append(gradient)
+    return tuple(results)
+
+
+@_handles("backward")
+def _backward(contact: Contact, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    kwargs = dict(kwargs)
+    given = kwargs.pop("gradient", kwargs.pop("grad_tensors", None))
+    if kwargs.get("inputs") is not None:
+        inputs = kwargs["inputs"]
+        kwargs["inputs"] = _edges((inputs,) if isinstance(inputs, Tensor) else tuple(inputs))
+    torch.autograd.backward(_plain_outputs(args[0]), _beside(contact, args[0], given), **kwargs)
+
+
+@_handles("embedding", "embedding_bag")
+def _lookup(contact: Contact, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A table with sparse gradients stays where it is, and only the rows travel."""
+    if not kwargs.get("sparse"):
+        return contact.route(function, args, kwargs)
+    with as_host():
+        args, kwargs = map_tensors(Tensor.cpu, (args, kwargs))
+        return contact.on_host(function, args, kwargs).to(contact.device)
+
+
+@_handles("batch_norm", "instance_norm")
+def _normalise(contact: Contact, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """These update their statistics without saying so, and some models keep those in frozen parameters."""
+    updates = kwargs.get("training") or kwargs.get("use_input_stats")
+    statistics = [*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")] if updates else []
+    return contact.on_device(function, args, kwargs, also_written=statistics)

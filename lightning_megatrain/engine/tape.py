@@ -1,0 +1,136 @@
+"""Records the aten ops of a block's forward, so that what it saves for backward can be dropped and made again.
+
+Tensors are named by their storage, so views need no entry and in-place ops on them replay correctly. What the block
+reads from outside is copied as it was at that moment, and never written by a replay.
+"""
+
+import weakref
+from collections.abc import Collection
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .modes import off_tape
+from .nested import map_tensors, tensors_in
+from .ops import OpFacts, facts_of
+from .replay import Made, Program, RandomState, Step
+from .stash import View, is_describable
+
+
+class Outside(Protocol):
+    """Keeps what a block reads but did not make."""
+
+    def view(self, tensor: Tensor, storage: torch.UntypedStorage) -> View: ...
+
+    def forget(self, storage: torch.UntypedStorage) -> None: ...
+
+
+class Tape(TorchDispatchMode):
+    # Without these two, flex_attention raises and a compiled function first called here stays eager for good.
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __init__(self, device: torch.device, outside: Outside) -> None:
+        super().__init__()
+        self._device, self._outside = device, outside
+        self._default_dtype = torch.get_default_dtype()
+        self._steps: list[Step] = []
+        self._made: weakref.WeakKeyDictionary[torch.UntypedStorage, Made] = weakref.WeakKeyDictionary()
+        self.ops: set[OpFacts] = set()
+
+    def made(self, storage: torch.UntypedStorage) -> Made | None:
+        return self._made.get(storage)
+
+    def program(self, targets: Collection[Made]) -> Program:
+        return Program(self._steps, targets, self._default_dtype)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        facts = facts_of(op)
+        if facts.is_view:
+            return op(*args, **kwargs)
+        step = Step(op, facts, None, {}, [], [], [], None, facts.is_replayable)
+        if facts.is_random:
+            generator = next((a for a in (*args, *kwargs.values()) if isinstance(a, torch.Generator)), None)
+            step.random = RandomState(self._device, generator)
+        written = [tensor for tensor in facts.written(args, kwargs) if self._follows(tensor)] if facts.writes else []
+        if written:  # The arguments must be described before they change.
+            self._describe(step, args, kwargs, written)
+        result = op(*args, **kwargs)
+        for tensor in written:
+            self._note_write(step, tensor.untyped_storage())
+        fresh = self._fresh_storages(result, facts, args, written)
+        if not written:
+            if not any(storage is not None for storage in fresh):
+                return result
+            self._describe(step, args, kwargs, written)
+        for position, storage in enumerate(fresh):
+            made = None
+            if storage is not None:
+                size = storage.nbytes()
+                made = self._made[storage] = Made(size, position == 0, facts.is_uninitialised and size > 0)
+            step.outputs.append(made)
+        self._steps.append(step)
+        self.ops.add(facts)
+        return result
+
+    def _follows(self, tensor: Tensor) -> bool:
+        return tensor.device == self._device and is_describable(tensor)
+
+    def _fresh_storages(self, result: Any, facts: OpFacts, *inputs: Any) -> list[torch.UntypedStorage | None]:
+        """For each output, its storage if the tape should learn to make it."""
+        fresh: list[torch.UntypedStorage | None] = []
+        for tensor in tensors_in(result):
+            storage = None
+            # Indices whose count depends on the data are kept instead, so that a replay never makes the host wait.
+            if self._follows(tensor) and (not facts.shape_depends_on_data or tensor.is_floating_point()):
+                storage = tensor.untyped_storage()
+                if storage in self._made or _aliases_input(tensor, inputs):
+                    storage = None
+            fresh.append(storage)
+        return fresh
+
+    def _describe(self, step: Step, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> None:
+        def describe(tensor: Tensor) -> View | Tensor | None:
+            if not is_describable(tensor):
+                step.trusted = False
+                return None
+            if tensor.device != self._device:
+                with off_tape():
+                    return tensor.detach().clone()
+            storage = tensor.untyped_storage()
+            is_written = any(tensor is other for other in written)
+            if (made := self._made.get(storage)) is None:
+                with off_tape():
+                    view = self._outside.view(tensor, storage)
+            else:
+                view = View(made, tensor)
+                # No op has written this memory, so a kernel that the dispatcher does not see must have.
+                if made.unwritten and not is_written and not step.facts.is_uninitialised:
+                    step.trusted = False
+            step.reads.append(view.base)
+            if is_written:
+                step.writes.append(view.base)
+            return view
+
+        step.args = map_tensors(describe, args)
+        step.kwargs = map_tensors(describe, kwargs) if kwargs else kwargs
+
+    def _note_write(self, step: Step, storage: torch.UntypedStorage) -> None:
+        if (made := self._made.get(storage)) is None:
+            self._outside.forget(storage)
+        elif storage.nbytes() != made.nbytes:  # An ``out=`` argument grew. From here on it counts as outside.
+            step.trusted = False
+            del self._made[storage]
+        else:
+            made.unwritten, made.is_result = False, True
+
+
+def _aliases_input(output: Tensor, inputs: Any) -> bool:
+    """Some ops return an alias without saying so, as ``_unsafe_view`` does."""
+    return any(torch._C._is_alias_of(output, tensor) for tensor in tensors_in(inputs))  # type: ignore[attr-defined]

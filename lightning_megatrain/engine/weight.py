@@ -1,0 +1,224 @@
+"""One parameter: its host tensor, which is the truth, and the caches made from it."""
+
+import weakref
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from ..memory.arena import Purpose
+from ..memory.layout import is_dense
+from ..memory.link import Upload, wait_on_host
+from .gradient import Gradient
+from .modes import as_host
+
+if TYPE_CHECKING:
+    from .weights import Weights
+
+
+class Weight:
+    def __init__(self, parameter: nn.Parameter, name: str, weights: "Weights") -> None:
+        self.name, self.weights = name, weights
+        self._parameter = weakref.ref(parameter)
+        self.gradient = Gradient(self)
+        self.mirror: Tensor | None = None
+        self.resident = False
+        self.block: object = None
+        self.epoch = 0
+        """Counts writes."""
+        self._mirror_is_current = False
+        self._sources: dict[torch.dtype, Source] = {}
+        self._last_upload: torch.Event | None = None
+        self._bind()
+
+    @property
+    def parameter(self) -> nn.Parameter:
+        parameter = self._parameter()
+        assert parameter is not None
+        return parameter
+
+    def _bind(self) -> None:
+        with as_host():
+            parameter = self.parameter
+            if not is_dense(parameter):
+                parameter.data = parameter.data.clone()
+            self.host, self._stamp = parameter.data, _stamp(parameter)
+        self.sharing = self.weights.sharing(self)
+
+    def version(self) -> int:
+        with as_host():
+            return self._stamp[0] if self._parameter() is None else self.parameter._version
+
+    def source(self, dtype: torch.dtype) -> "Source":
+        if dtype not in self._sources:
+            self._sources[dtype] = Source(self, dtype)
+        return self._sources[dtype]
+
+    def before_write(self) -> None:
+        """Call before the host tensor changes in place."""
+        for weight in self.sharing:
+            weight._invalidate(rebinding=False)
+
+    def after_update(self, mirror_written: bool) -> None:
+        """Call after a host kernel has written the tensor, which autograd does not see."""
+        with as_host():
+            torch.autograd.graph.increment_version(self.parameter)
+            self._stamp = _stamp(self.parameter)
+        self._mirror_is_current = mirror_written
+        if mirror_written:
+            self.gradient.overwritten()
+
+    def refresh(self) -> None:
+        """Notice ``parameter.data = new``, and writes that were made behind the engine's back."""
+        if (parameter := self._parameter()) is None:
+            return
+        with as_host():
+            stamp = _stamp(parameter)
+        if stamp == self._stamp:
+            return
+        rebinding = stamp[1:] != self._stamp[1:]
+        self._invalidate(rebinding)
+        self._stamp = stamp
+        if rebinding:
+            if stamp[2:] != (self.host.dtype, self.host.shape, self.host.stride()):
+                self.gradient.change_layout()
+                self.mirror, self._sources = None, {}
+            self.sharing.discard(self)
+            self._bind()
+
+    def _invalidate(self, rebinding: bool) -> None:
+        for source in self._sources.values():
+            source.invalidate(rebinding)
+        self._wait_for_uploads()
+        self._mirror_is_current = False
+        self.epoch += 1
+
+    def _wait_for_uploads(self) -> None:
+        if self._last_upload is not None:
+            wait_on_host(self._last_upload)
+            self._last_upload = None
+
+    def upload(self, dtype: torch.dtype) -> Upload:
+        upload = self.weights.link.upload(self.host if dtype is self.host.dtype else self._current_mirror(dtype))
+        self._last_upload = upload.event
+        return upload
+
+    def _current_mirror(self, dtype: torch.dtype) -> Tensor:
+        if self.mirror is None:
+            self.mirror = self.weights.link.memory.empty_like(self.host, dtype, Purpose.TRANSFERS)
+        if self.mirror.dtype is not dtype:  # A second 16-bit format is too rare to deserve a mirror.
+            return self.host.to(dtype)
+        if not self._mirror_is_current:
+            self.gradient.leave_mirror()
+            self.mirror.copy_(self.host)
+            self._mirror_is_current = True
+        return self.mirror
+
+    def lend_mirror(self) -> Tensor:
+        """Give the mirror up to a download. See Note [Landing in the mirror]."""
+        assert self.mirror is not None
+        self._sources[self.mirror.dtype].order_before_compute()
+        self._mirror_is_current = False
+        return self.mirror
+
+    def close(self) -> None:
+        """Drop every cache. A graph that outlives the engine can still fetch from the host tensor."""
+        for source in self._sources.values():
+            source.forget()
+        self.mirror, self._mirror_is_current, self.resident, self.block = None, False, False, None
+
+
+def _stamp(parameter: Tensor) -> tuple[int, int, torch.dtype, torch.Size, tuple[int, ...]]:
+    return parameter._version, parameter.data_ptr(), parameter.dtype, parameter.shape, parameter.stride()
+
+
+class Source:
+    """A weight in one dtype. However many ask for it, one copy is on the device, for as long as someone holds it."""
+
+    def __init__(self, weight: Weight, dtype: torch.dtype) -> None:
+        self.weight, self.dtype = weight, dtype
+        self.nbytes = weight.host.numel() * dtype.itemsize
+        self.is_mirror = dtype is not weight.host.dtype
+        self._upload: weakref.ref[Upload] | None = None
+        self._resident: Upload | None = None
+        self._reading: dict[bool, weakref.ref[Reading]] = {}
+        self._readings: weakref.WeakSet[Reading] = weakref.WeakSet()
+
+    def _live(self) -> Upload | None:
+        return self._upload() if self._upload else None
+
+    def fetch(self) -> Upload:
+        weight = self.weight
+        weight.refresh()
+        if (upload := self._live()) is None:
+            upload = weight.upload(self.dtype)
+            weight.weights.copies[upload.storage()] = self, weight.epoch
+            self._upload = weakref.ref(upload)
+            self._resident = upload if weight.resident else None
+        return upload
+
+    def order_before_compute(self) -> None:
+        if upload := self._live():
+            upload.order_before_compute()
+
+    def reading(self, follows_writes: bool = False) -> "Reading":
+        reading = self._reading[follows_writes]() if follows_writes in self._reading else None
+        if reading is None:
+            reading = Reading(self, follows_writes)
+            self._reading[follows_writes] = weakref.ref(reading)
+            self._readings.add(reading)
+        return reading
+
+    def invalidate(self, rebinding: bool) -> None:
+        for reading in list(self._readings) if self._readings else ():
+            if rebinding or not reading.follows_writes:
+                reading.snapshot = self.weight.host.to(self.dtype, copy=True)
+                self._readings.discard(reading)
+        self._reading.clear()
+        self.forget()
+
+    def forget(self) -> None:
+        self._upload = self._resident = None
+
+
+class Reading:
+    """A weight's value as a forward saw it, for the backward to fetch again.
+
+    If the weight is written first, the old value is copied aside, just as plain autograd would still hold whatever it
+    had computed from it. A reading that ``follows_writes`` stands for the parameter itself, saved by autograd: that
+    sees a write through ``.data``, and refuses any other.
+    """
+
+    is_weight = True
+
+    def __init__(self, source: Source, follows_writes: bool) -> None:
+        self.source, self.follows_writes, self.nbytes = source, follows_writes, source.nbytes
+        self.snapshot: Tensor | None = None
+        self._version = source.weight.version()
+        self._upload: weakref.ref[Upload] | None = None
+
+    @property
+    def key(self) -> object:
+        """Equal for all that fetch the same copy."""
+        return self.source if self.snapshot is None else self
+
+    def fetch(self) -> Upload:
+        self.source.weight.refresh()
+        if self.snapshot is None:
+            return self.source.fetch()
+        upload = (self._upload() if self._upload else None) or self.source.weight.weights.link.upload(self.snapshot)
+        self._upload = weakref.ref(upload)
+        return upload
+
+    def check_unchanged(self) -> None:
+        weight = self.source.weight
+        if self.follows_writes and weight.version() != self._version:
+            raise modified_in_place(f"the parameter {weight.name!r}")
+
+
+def modified_in_place(what: str) -> RuntimeError:
+    """Autograd's own error, which it leaves to whoever installs hooks on saved tensors."""
+    return RuntimeError(
+        f"one of the variables needed for gradient computation has been modified by an inplace operation: {what}. "
+        "Run the backward before the write, or write to a clone."
+    )

@@ -1,0 +1,1 @@
+"""Host memory, and the link that joins it to the device."""

@@ -1,0 +1,163 @@
+"""Arenas: host allocations that hold many tensors, and can be pinned at their exact size.
+
+Note [Shared mappings]
+An arena is an anonymous *shared* mapping. A forked DataLoader worker then uses the same pages, where private ones would
+be copied: all at once if they are pinned, and otherwise as the optimizer writes to them.
+
+Every tensor has a storage of its own over its part of the arena. Saving one therefore writes only its bytes, and an
+arena is unmapped when the last of its tensors is gone.
+"""
+
+import mmap
+import os
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import cuda
+from .layout import shaped_like
+
+_ALIGNMENT = 256
+_SMALLEST_SHARED_ARENA = 2**20
+
+
+class Purpose(Enum):
+    """Tensors of different purposes share no arena, so that pinning one does not pin the others."""
+
+    WEIGHTS = auto()
+    TRANSFERS = auto()
+    STATE = auto()
+
+
+class _Arena(mmap.mmap):
+    pinned: bool | None = None
+    """None until pinning has been tried."""
+
+
+class HostMemory:
+    """Hands out host tensors, and pins each arena when something in it first travels."""
+
+    def __init__(self, device: torch.device, drain: Callable[[], None]) -> None:
+        """``drain`` waits until no copy is in flight."""
+        self._device, self._drain = device, drain
+        self._streams = not cuda.shares_host_memory(device)
+        self._registers = self._streams and cuda.can_register(device)
+        self._arenas: weakref.WeakKeyDictionary[torch.UntypedStorage, Any] = weakref.WeakKeyDictionary()
+        self._open: dict[Purpose, tuple[Any, int]] = {}
+        self._handed_out: dict[Purpose, int] = defaultdict(int)
+        self._registered: dict[int, weakref.finalize] = {}
+        self._process = os.getpid()
+        self.pinning_refused = False
+
+    def empty_like(self, like: Tensor, dtype: torch.dtype, purpose: Purpose) -> Tensor:
+        return shaped_like(self.bytes(like.numel() * dtype.itemsize, purpose), like, dtype)
+
+    def bytes(self, size: int, purpose: Purpose) -> Tensor:
+        """Fresh bytes, which are zero for state. A large request gets an arena of its own, and small ones share."""
+        # Shared arenas grow with the total, which keeps the number of mappings far below the system's limit.
+        shared_size = max(_SMALLEST_SHARED_ARENA, self._handed_out[purpose] // 256)
+        self._handed_out[purpose] += size
+        if size > shared_size // 16:
+            return self.carve(self.new_arena(size, purpose), 0, size)
+        arena, used = self._open.get(purpose, (b"", 1))
+        if used + size >= len(arena):
+            arena, used = self.new_arena(shared_size, purpose), 0
+        self._open[purpose] = arena, used + size + -size % _ALIGNMENT
+        return self.carve(arena, used, size)
+
+    def new_arena(self, size: int, purpose: Purpose) -> Any:
+        if self._streams and not self._registers and purpose is not Purpose.STATE:
+            # This device cannot pin memory later, so its own allocator must do it now.
+            pinned = allocate_pinned(self._device, size)
+            if pinned is not None:
+                return pinned.numpy()
+        try:
+            return _Arena(-1, size + -size % mmap.PAGESIZE)
+        except OSError as error:
+            raise MemoryError(f"The system refused {size:,} more bytes of host memory: {error}") from error
+
+    def carve(self, arena: Any, offset: int, size: int) -> Tensor:
+        if size == 0:
+            return torch.empty(0, dtype=torch.uint8, device="cpu")
+        with torch.inference_mode(False):
+            tensor = torch.frombuffer(arena, dtype=torch.uint8, count=size, offset=offset)
+        self._arenas[tensor.untyped_storage()] = arena
+        return tensor
+
+    def owns(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage() in self._arenas
+
+    def pin(self, tensor: Tensor) -> bool:
+        """Pin the tensor's arena unless that is done. Returns whether it can travel without staging."""
+        arena = self._arenas.get(tensor.untyped_storage())
+        if not isinstance(arena, _Arena):
+            return arena is not None
+        if arena.pinned is None:
+            address = torch.frombuffer(arena, dtype=torch.uint8).data_ptr()
+            arena.pinned = self._registers and cuda.register(self._device, address, len(arena))
+            self.pinning_refused |= not arena.pinned
+            if arena.pinned:
+                # Runs before the arena is unmapped, or its address could never be registered again.
+                self._registered[address] = weakref.finalize(arena, self._unregister, address)
+                self._registered[address].atexit = False
+        return arena.pinned
+
+    def _unregister(self, address: int) -> None:
+        del self._registered[address]
+        if os.getpid() == self._process:  # A forked worker must not touch the device.
+            self._drain()
+            cuda.unregister(self._device, address)
+
+    def close(self) -> None:
+        """Unpin everything. Tensors that are still in use stay valid."""
+        for unregister in list(self._registered.values()):
+            unregister()
+        self._open.clear()
+        self._arenas.clear()
+
+
+class Pool:
+    """Recycles pinned buffers, because pinning is slow. A buffer comes back when the last tensor over it is gone."""
+
+    def __init__(self, memory: HostMemory) -> None:
+        self._memory = memory
+        self._free: dict[int, list[Any]] = defaultdict(list)
+
+    def take(self, size: int) -> Tensor:
+        # Four size classes to each doubling, so that batches of varying length find a buffer.
+        step = max(mmap.PAGESIZE, 1 << max(size.bit_length() - 3, 0))
+        rounded = max(size + -size % step, step)
+        fitting = [have for have, arenas in self._free.items() if arenas and rounded <= have <= 2 * rounded]
+        if fitting:
+            rounded = min(fitting)
+            arena = self._free[rounded].pop()
+        else:
+            self._drop_outgrown(rounded)
+            arena = self._memory.new_arena(rounded, Purpose.TRANSFERS)
+        tensor = self._memory.carve(arena, 0, size)
+        weakref.finalize(tensor.untyped_storage(), self._free[rounded].append, arena).atexit = False
+        return tensor
+
+    def _drop_outgrown(self, size: int) -> None:
+        """As batches grow, give up a buffer that was too small for each larger one."""
+        smaller = [have for have, arenas in self._free.items() if arenas and size // 8 <= have < size]
+        if smaller:
+            self._free[max(smaller)].pop()
+
+    def clear(self) -> None:
+        self._free.clear()
+
+
+def allocate_pinned(device: torch.device, size: int) -> Tensor | None:
+    """Bytes from torch's pinned allocator, which rounds up to a power of two. None if it refuses."""
+    try:
+        with torch.inference_mode(False):
+            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+    except RuntimeError:
+        cuda.clear_error(device)
+        return None

@@ -1,0 +1,61 @@
+"""The one file that knows CUDA's own API.
+
+Any device whose torch module has the same functions is served alike, which is how the simulated device runs this code.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+
+def shares_host_memory(device: torch.device) -> bool:
+    """Whether host and device are one memory, so that there is nothing to stream."""
+    return device.type in ("cpu", "mps")
+
+
+def can_register(device: torch.device) -> bool:
+    return hasattr(torch.get_device_module(device), "cudart")
+
+
+def register(device: torch.device, address: int, size: int) -> bool:
+    """Pin memory that already exists, at its exact size. Returns whether the driver agreed."""
+    if int(torch.get_device_module(device).cudart().cudaHostRegister(address, size, 0)) == 0:
+        return True
+    clear_error(device)
+    return False
+
+
+def unregister(device: torch.device, address: int) -> None:
+    """Undo :func:`register`. No copy may be in flight."""
+    if int(torch.get_device_module(device).cudart().cudaHostUnregister(address)) != 0:
+        clear_error(device)
+
+
+def clear_error(device: torch.device) -> None:
+    """A failed runtime call leaves an error for the next kernel launch to raise. Let a throw-away kernel take it."""
+    with contextlib.suppress(RuntimeError):
+        torch.ones(1, device=device)
+
+
+def free_device_bytes(device: torch.device) -> int | None:
+    """What this process could hold on the device, or None if the device does not say."""
+    try:
+        return torch.accelerator.get_memory_info(device)[0] + torch.accelerator.memory_reserved(device)
+    except (RuntimeError, ValueError):
+        return None
+
+
+@contextlib.contextmanager
+def capped(device: torch.device, budget: int | None) -> Iterator[None]:
+    """Make the allocator raise past ``budget``. Windows and WSL2 would otherwise spill into RAM, and crawl."""
+    module = torch.get_device_module(device)
+    if budget is None or not hasattr(module, "get_per_process_memory_fraction"):
+        yield
+        return
+    before = module.get_per_process_memory_fraction(device)
+    module.set_per_process_memory_fraction(min(before, budget / torch.accelerator.get_memory_info(device)[1]), device)
+    try:
+        yield
+    finally:
+        module.set_per_process_memory_fraction(before, device)

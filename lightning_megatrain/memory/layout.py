@@ -1,0 +1,41 @@
+"""Tensors seen as runs of memory."""
+
+import torch
+from torch import Tensor
+
+
+def extent(tensor: Tensor) -> int:
+    """How many elements lie between a tensor's first and last, gaps included."""
+    if tensor.numel() == 0:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill one run of memory in some order, as contiguous and channels-last ones do."""
+    return tensor.is_contiguous() or same_layout(tensor, torch.empty_like(tensor, device="meta"))
+
+
+def same_layout(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors order their elements alike. The stride of a dimension of size one means nothing."""
+    return first.shape == second.shape and all(
+        size == 1 or a == b for size, a, b in zip(first.shape, first.stride(), second.stride(), strict=True)
+    )
+
+
+def flat(tensor: Tensor) -> Tensor:
+    """A dense tensor's elements in the order of memory."""
+    return tensor.as_strided((tensor.numel(),), (1,))
+
+
+def shaped_like(memory: Tensor, like: Tensor, dtype: torch.dtype) -> Tensor:
+    """A tensor over the bytes of ``memory`` with the shape and element order of ``like``. It is not a view."""
+    with torch.inference_mode(False):
+        strides = like.stride() if like.is_contiguous() else torch.empty_like(like, device="meta").stride()
+        return torch.empty(0, dtype=dtype, device="cpu").set_(memory.untyped_storage(), 0, like.shape, strides)
+
+
+def holders(tensor: Tensor) -> int:
+    """How many tensors share this one's storage, itself included."""
+    # The Python storage object counts as one more.
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1

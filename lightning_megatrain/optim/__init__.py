@@ -1,0 +1,1 @@
+"""The update: the user's optimizer, stepped on the host."""

@@ -1,0 +1,93 @@
+"""Adam's update in one pass over memory: widen the gradient, scale it, step, and write the mirror.
+
+See Note [Kernel speed]. The arithmetic is ordered as in ``torch.optim.Adam``, so the two agree to the last bit or two.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from ..memory.formats import FORMATS, as_array, kernel, multiply_add, narrow, widen
+from ..memory.workers import pieces
+
+_NO_MIRROR, _IN_PLACE = -1, -2
+_UNUSED = np.empty(0, np.uint16)
+
+
+class AdamScalars(NamedTuple):
+    gradient_scale: float
+    """Clipping, loss scaling and ``maximize``, in one factor."""
+    coupled_decay: float
+    shrink: float
+    """AdamW's decay, as the factor on the weight."""
+    first_rate: float
+    beta2: float
+    second_rate: float
+    second_correction: float
+    eps: float
+    step_size: float
+
+    @classmethod
+    def of(cls, group: dict[str, Any], step: float, gradient_scale: float) -> "AdamScalars":
+        lr, decay = float(group["lr"]), float(group["weight_decay"])
+        beta1, beta2 = map(float, group["betas"])
+        decoupled = group.get("decoupled_weight_decay", False)
+        return cls(
+            gradient_scale=-gradient_scale if group["maximize"] else gradient_scale,
+            coupled_decay=0.0 if decoupled else decay,
+            shrink=1 - lr * decay if decoupled else 1.0,
+            first_rate=1 - beta1,
+            beta2=beta2,
+            second_rate=1 - beta2,
+            second_correction=(1 - beta2**step) ** 0.5,
+            eps=float(group["eps"]),
+            step_size=-lr / (1 - beta1**step),
+        )
+
+
+def adam_twin(
+    weight: Tensor, gradient: Tensor, first: Tensor, second: Tensor, mirror: Tensor | None, s: AdamScalars
+) -> None:
+    """What the kernel does, in plain torch."""
+    gradient = (gradient.float() * s.gradient_scale).add_(weight, alpha=s.coupled_decay)
+    first.lerp_(gradient, s.first_rate)
+    second.mul_(s.beta2).addcmul_(gradient, gradient, value=s.second_rate)
+    weight.mul_(s.shrink).addcdiv_(first, (second.sqrt() / s.second_correction).add_(s.eps), value=s.step_size)
+    if mirror is not None:
+        mirror.copy_(weight)
+
+
+@functools.cache
+def _kernel(gradient_format: int, mirror_format: int) -> Callable[..., None]:
+    def adam(weights: Any, gradients: Any, firsts: Any, seconds: Any, mirror: Any, scalars: Any) -> None:
+        scale, coupled_decay, shrink, first_rate, beta2, second_rate, correction, eps, step_size = scalars
+        for i in range(weights.size):
+            weight = weights[i]
+            gradient = multiply_add(weight, coupled_decay, widen(gradients[i], gradient_format) * scale)
+            first = multiply_add(first_rate, gradient - firsts[i], firsts[i])
+            second = multiply_add(second_rate * gradient, gradient, seconds[i] * beta2)
+            weight = weight * shrink + step_size * first / (np.sqrt(second) / correction + eps)
+            weights[i], firsts[i], seconds[i] = weight, first, second
+            if mirror_format == _IN_PLACE:
+                gradients[i] = narrow(weight, gradient_format)
+            elif mirror_format != _NO_MIRROR:
+                mirror[i] = narrow(weight, mirror_format)
+
+    return kernel(adam)
+
+
+def adam_tasks(
+    weight: Tensor, gradient: Tensor, first: Tensor, second: Tensor, mirror: Tensor | None, scalars: AdamScalars
+) -> Iterator[Callable[[], None]]:
+    """The update of one fp32 tensor, cut into tasks for the workers. ``mirror`` may be the gradient itself."""
+    mirror_format = _NO_MIRROR if mirror is None else _IN_PLACE if mirror is gradient else FORMATS[mirror.dtype]
+    run, numbers = _kernel(FORMATS[gradient.dtype], mirror_format), tuple(map(np.float32, scalars))
+    arrays = [as_array(tensor) for tensor in (weight, gradient, first, second)]
+    arrays.append(_UNUSED if mirror is None or mirror is gradient else as_array(mirror))
+    if not run.signatures:  # type: ignore[attr-defined]
+        run(*(array[:0] for array in arrays), numbers)  # Compile now, while a failure still changes nothing.
+    for piece in pieces(weight.numel()):
+        yield functools.partial(run, *(array[piece] for array in arrays), numbers)

@@ -1,0 +1,111 @@
+"""Clipping and unscaling. Where a gradient is still hidden, both cost one read and leave a factor for the update."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..engine.engine import Engine
+from ..engine.gradient import Gradient
+from ..memory.formats import FORMATS, as_array, kernel, widen
+from ..memory.layout import is_dense
+from ..memory.workers import pieces
+
+
+class Collected(NamedTuple):
+    """A parameter's whole gradient, which is ``tensor`` times ``scale``."""
+
+    parameter: Tensor
+    tensor: Tensor
+    hidden: Gradient | None
+    """None if ``tensor`` is in ``.grad``."""
+
+    @property
+    def scale(self) -> float:
+        return self.hidden.scale if self.hidden else 1.0
+
+    @property
+    def suits_kernels(self) -> bool:
+        tensor = self.tensor
+        ordinary = tensor.is_cpu and tensor.layout is torch.strided and not tensor.requires_grad
+        return ordinary and self.parameter.dtype is torch.float32 and tensor.dtype in FORMATS and is_dense(tensor)
+
+    def multiply(self, factor: float) -> None:
+        if self.hidden:
+            self.hidden.scale *= factor
+        elif factor != 1:
+            self.tensor.detach().mul_(factor)
+
+    def settle(self) -> None:
+        if self.hidden:
+            self.hidden.settle()
+
+
+def collect(engine: Engine, parameters: Iterable[Tensor]) -> list[Collected]:
+    """The gradients that exist, once they have landed. Call this and all below as host."""
+    found = []
+    for parameter in parameters:
+        weight = engine.weight_of(parameter)
+        tensor = weight.gradient.collect() if weight else parameter.grad
+        if tensor is not None:
+            found.append(Collected(parameter, tensor, weight.gradient if weight and weight.gradient.is_hidden else None))
+    return found
+
+
+def clip_by_norm(engine: Engine, parameters: Iterable[Tensor], limit: float) -> None:
+    gradients = collect(engine, parameters)
+    if not all(gradient.suits_kernels for gradient in gradients):
+        torch.nn.utils.clip_grad_norm_(_settled(gradients), limit)
+        return
+    norm = torch.tensor(math.sqrt(_sum_of_squares(engine, gradients)), dtype=torch.float32, device="cpu")
+    factor = (limit / (norm + 1e-6)).clamp(max=1.0).item()
+    for gradient in gradients:
+        gradient.multiply(factor)
+
+
+def clip_by_value(engine: Engine, parameters: Iterable[Tensor], limit: float) -> None:
+    torch.nn.utils.clip_grad_value_(_settled(collect(engine, parameters)), limit)
+
+
+def unscale(engine: Engine, parameters: Iterable[Tensor], scale: float) -> bool:
+    """Undo loss scaling. Returns whether every gradient is finite."""
+    gradients = collect(engine, parameters)
+    finite = math.isfinite(_sum_of_squares(engine, [gradient for gradient in gradients if gradient.suits_kernels]))
+    for gradient in gradients:
+        if not gradient.suits_kernels:
+            values = gradient.tensor._values() if gradient.tensor.is_sparse else gradient.tensor
+            finite = finite and bool(values.isfinite().all())
+        gradient.multiply(1 / scale)
+    return finite
+
+
+def _settled(gradients: list[Collected]) -> list[Tensor]:
+    for gradient in gradients:
+        gradient.settle()
+    return [gradient.parameter for gradient in gradients]
+
+
+def _sum_of_squares(engine: Engine, gradients: list[Collected]) -> float:
+    tasks, weights = [], []
+    for gradient in gradients:
+        run, array = _squares(FORMATS[gradient.tensor.dtype]), as_array(gradient.tensor)
+        for piece in pieces(array.size):
+            tasks.append(functools.partial(run, array[piece]))
+            weights.append(gradient.scale**2)
+    return sum(weight * part for weight, part in zip(weights, engine.workers.run(tasks), strict=True))
+
+
+@functools.cache
+def _squares(stored_format: int) -> Callable[..., float]:
+    def squares(stored: Any) -> float:
+        total = np.float64(0)
+        for i in range(stored.size):
+            value = np.float64(widen(stored[i], stored_format))
+            total += value * value
+        return total
+
+    return kernel(squares, fastmath={"reassoc", "contract"})

@@ -1,0 +1,1 @@
+"""What stays where, and whether it fits."""

@@ -1,0 +1,142 @@
+"""The precision plugin: Lightning's own, with clipping and loss scaling done on the host."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.fabric.connector import _convert_precision_to_unified_args
+from lightning.pytorch.plugins import DoublePrecision, HalfPrecision, MixedPrecision, Precision
+from torch.optim import LBFGS, Optimizer
+
+from ..optim.updater import Updater
+
+_STOCK = ("Precision", "MixedPrecision", "HalfPrecision", "DoublePrecision")
+_NAMESPACES = ("lightning.pytorch.", "pytorch_lightning.")
+
+
+class _OnHost:
+    """Goes in front of one of Lightning's stock plugins, from either namespace."""
+
+    _converted_from: type
+    updater: Updater | None = None
+    """Set by the strategy for the length of a run."""
+
+    def bind(self, device: torch.device) -> None:
+        """Lightning points autocast and the scaler at CUDA for any accelerator that it does not know by name."""
+        if hasattr(self, "scaler"):
+            self.device = device.type
+            self.scaler: torch.amp.GradScaler | None
+            if self.scaler is not None and self.scaler._device != device.type:
+                self.scaler = torch.amp.GradScaler(device.type)
+
+    def clip_gradients(self, optimizer: Optimizer, clip_val: float = 0.0, gradient_clip_algorithm: Any = "norm") -> None:
+        # The stock plugin refuses a fused optimizer, which would unscale too late. Here none unscales for itself.
+        if clip_val > 0 and gradient_clip_algorithm == "value":
+            self.clip_grad_by_value(optimizer, clip_val)
+        elif clip_val > 0:
+            self.clip_grad_by_norm(optimizer, clip_val)
+
+    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
+        if self.updater is None:
+            super().clip_grad_by_norm(optimizer, clip_val)  # type: ignore[misc]
+        else:
+            self.updater.clip_by_norm(optimizer, float(clip_val))
+
+    def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
+        if self.updater is None:
+            super().clip_grad_by_value(optimizer, clip_val)  # type: ignore[misc]
+        else:
+            self.updater.clip_by_value(optimizer, float(clip_val))
+
+    def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:
+        scaler = getattr(self, "scaler", None)
+        if scaler is None or self.updater is None or isinstance(optimizer, LBFGS):
+            return super().optimizer_step(optimizer, model, closure, **kwargs)  # type: ignore[misc]
+        result = closure()
+        if result is None and model.automatic_optimization:
+            self._after_closure(model, optimizer)  # type: ignore[attr-defined]
+            return None
+        # The scaler would unscale host gradients by a copy of its scale that it never waits for.
+        finite = self.updater.unscale(optimizer, scaler.get_scale()) or not scaler.is_enabled()
+        self._after_closure(model, optimizer)  # type: ignore[attr-defined]
+        if finite:
+            result = optimizer.step(**kwargs)
+        else:
+            self.updater.skip(optimizer)
+        _report(scaler, finite)
+        return result if finite else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {name: value for name, value in vars(self).items() if name != "updater"}
+        return _blank, (self._converted_from,), state
+
+
+class MegaTrainPrecision(_OnHost, Precision):  # type: ignore[misc]
+    """The strategy's precision plugin. ``Trainer(precision=...)`` makes it for you.
+
+    An instance is also an instance of Lightning's plugin for the same precision, and bears that class's name, under
+    which checkpoints keep the loss scale.
+
+    Args:
+        precision: Any of ``"32-true"``, ``"bf16-mixed"``, ``"16-mixed"``, ``"bf16-true"``, ``"16-true"``, ``"64-true"``.
+        scaler: A ``GradScaler`` of your own, for ``"16-mixed"``.
+    """
+
+    def __new__(cls, precision: str | int = "32-true", scaler: torch.amp.GradScaler | None = None) -> Any:
+        kinds = {"32-true": Precision, "64-true": DoublePrecision}
+        kinds |= dict.fromkeys(("bf16-mixed", "16-mixed"), MixedPrecision)
+        kinds |= dict.fromkeys(("bf16-true", "16-true"), HalfPrecision)
+        name = _convert_precision_to_unified_args(precision)  # type: ignore[arg-type]
+        if name not in kinds or (scaler is not None and name != "16-mixed"):
+            raise ValueError(f"precision must be one of {', '.join(kinds)}, and only 16-mixed takes a scaler.")
+        stock = kinds[name]
+        arguments = {MixedPrecision: (name, "cuda", scaler), HalfPrecision: (name,)}.get(stock, ())
+        plugin = stock(*arguments)
+        plugin.__class__ = _with_host(stock, cls if not hasattr(cls, "_converted_from") else MegaTrainPrecision)
+        return plugin
+
+    def __init__(self, precision: str | int = "32-true", scaler: torch.amp.GradScaler | None = None) -> None:
+        pass
+
+
+def on_host(plugin: Any) -> Any:
+    """A copy of a stock plugin, or of the user's subclass of one, that works with the strategy."""
+    if isinstance(plugin, _OnHost):
+        return plugin
+    converted = copy.copy(plugin)
+    converted.__class__ = _with_host(type(plugin))
+    return converted
+
+
+@functools.cache
+def _with_host(kind: type, ours: type = MegaTrainPrecision) -> type:
+    stock = next(base for base in kind.__mro__ if base.__module__.startswith(_NAMESPACES))
+    if stock.__name__ not in _STOCK:
+        raise ValueError(
+            f"megatrain cannot stream with the precision plugin {kind.__name__}, which keeps its own kind of weights on "
+            "the device. Use precision='bf16-mixed', '16-mixed', 'bf16-true' or '32-true'."
+        )
+    if kind is not stock:
+        bases: tuple[type, ...] = (kind, _with_host(stock))  # The user's overrides come first.
+    else:
+        bases = (ours if issubclass(stock, Precision) else _OnHost, stock)
+    return type(kind.__name__, bases, {"_converted_from": kind, "__qualname__": kind.__qualname__})
+
+
+def _blank(kind: type) -> Any:
+    return object.__new__(_with_host(kind))
+
+
+def _report(scaler: torch.amp.GradScaler, finite: bool) -> None:
+    """Let the scaler adjust its scale, by showing it one gradient that overflowed or did not."""
+    witness = torch.zeros(1, device=scaler._device, dtype=torch.float32)
+    witness.grad = torch.full_like(witness, 0.0 if finite else torch.inf)
+    scaler.unscale_(_Holder([{"params": [witness]}]))  # type: ignore[arg-type]
+    scaler.update()
+
+
+class _Holder:
+    def __init__(self, param_groups: list[dict[str, Any]]) -> None:
+        self.param_groups = param_groups

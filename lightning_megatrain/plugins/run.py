@@ -1,0 +1,80 @@
+"""One ``fit``, ``validate``, ``test`` or ``predict``: plans it, and owns its engine and its updater."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ..config import AUTO, MegaTrainConfig
+from ..engine.blocks import Block, find_blocks, match_blocks
+from ..engine.engine import Engine
+from ..engine.host_tensor import HostTensor
+from ..engine.sizing import block_size, fixed_bytes, host_size
+from ..memory import cuda
+from ..memory.system import available_host_bytes
+from ..optim.adam import is_stock_adam
+from ..optim.updater import Updater
+from ..planning.plan import BlockSize, Plan, budget_for, check_host, plan_streaming, plan_unified
+from .summary import summary
+
+
+class Run:
+    def __init__(
+        self, module: nn.Module, device: torch.device, config: MegaTrainConfig, *, mixed: bool, training: bool
+    ) -> None:
+        _check_parameters(module)
+        self._module, self._device, self._config = module, device, config
+        self._mixed, self._training = mixed, training
+        self._streams = not cuda.shares_host_memory(device)
+        self._blocks, self._plan = self._make_plan()
+        self.engine = Engine(device, self._plan)
+        self.updater = Updater(self.engine)
+
+    def _make_plan(self) -> tuple[list[Block], Plan]:
+        config = self._config
+        budget = budget_for(config.device_memory, cuda.free_device_bytes(self._device)) if self._streams else None
+        if config.blocks == AUTO:
+            # A block's weights and gradients should leave half of the device to its activations.
+            blocks = find_blocks(self._module, lambda m: budget is not None and self._size("", "", m).need > budget // 2)
+        else:
+            blocks = match_blocks(self._module, config.blocks)
+        if not self._streams:
+            return blocks, plan_unified(config)
+        sizes = [self._size(block.name, block.kind, block.module) for block in blocks]
+        return blocks, plan_streaming(config, sizes, fixed_bytes(self._module), budget)
+
+    def _size(self, name: str, kind: str, module: nn.Module) -> BlockSize:
+        return block_size(name, kind, module, mixed=self._mixed, training=self._training)
+
+    def attach(self) -> None:
+        self.engine.attach(self._module, self._blocks)
+
+    def check_host(self, optimizers: Iterable[Optimizer], *, updates_every_backward: bool) -> str:
+        """Refuse a model that does not fit the host. Returns the start-up summary."""
+        optimizers = list(optimizers) if self._training else []
+        lands = updates_every_backward and all(map(is_stock_adam, optimizers))
+        size = host_size(self._module, optimizers, mirrors=self._mixed and self._streams, lands=lands)
+        budget = check_host(self._config, size, available_host_bytes())
+        return summary(self._module, self._blocks, self._plan, self._device, size, budget)
+
+    def close(self) -> None:
+        try:
+            self.updater.close()
+        finally:
+            self.engine.close()
+
+
+def _check_parameters(module: Any) -> None:
+    for name, parameter in module.named_parameters():
+        if isinstance(parameter, HostTensor):
+            raise RuntimeError(
+                f"The parameter {name!r} belongs to a megatrain run that has not ended. Call the module directly from "
+                "a hook instead of starting another Trainer on it."
+            )
+        if parameter.is_meta:
+            raise ValueError(
+                f"The parameter {name!r} is on the meta device, so it has no values to train. Give the module real "
+                "weights first, for example in `configure_model`."
+            )

@@ -1,0 +1,292 @@
+"""The strategy: where Lightning's loops meet the engine."""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import lightning.pytorch as pl
+import pytorch_lightning
+import torch
+from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning.fabric.utilities.init import _EmptyInit
+from lightning.fabric.utilities.optimizer import _optimizers_to_device
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning_utilities.core.overrides import is_overridden
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..config import PRESETS, ConfigSource, resolve_config
+from ..engine.modes import as_host
+from .precision import on_host
+from .run import Run
+
+_Base = SingleDeviceStrategy if TYPE_CHECKING else object
+
+_TORN = "An error interrupted an optimizer step, so some weights have been updated and others have not."
+_torn_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
+    """All the behaviour. Each of Lightning's two namespaces needs it on a base class of its own."""
+
+    strategy_name = "megatrain"
+    _namespace: Any
+    _run: Run | None = None
+
+    # Devices and plugins
+
+    @property
+    def parallel_devices(self) -> list[torch.device] | None:
+        """Always None, so that each Trainer chooses the device, and then tells us by setting this."""
+        return None
+
+    @parallel_devices.setter
+    def parallel_devices(self, devices: Sequence[torch.device]) -> None:
+        if len(devices) != 1:
+            raise ValueError(
+                f"megatrain runs on one device, but the Trainer has {len(devices)}. Pass `devices=1`, or for example "
+                "`devices=[1]` to choose which."
+            )
+        self._root_device = torch.device(devices[0])
+
+    @property
+    def num_nodes(self) -> int:
+        return 1
+
+    @num_nodes.setter
+    def num_nodes(self, count: int) -> None:
+        if count != 1:
+            raise ValueError(f"megatrain runs on one machine, but got `num_nodes={count}`. Pass `num_nodes=1`.")
+
+    @property
+    def accelerator(self) -> Any:
+        return self._accelerator
+
+    @accelerator.setter
+    def accelerator(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+        if isinstance(accelerator, pytorch_lightning.accelerators.Accelerator) and self._namespace is pl:
+            self.__class__ = _StandaloneStrategy
+
+    @property
+    def precision_plugin(self) -> Any:
+        return super().precision_plugin
+
+    @precision_plugin.setter
+    def precision_plugin(self, plugin: Any) -> None:
+        self._precision_plugin = None if plugin is None else on_host(plugin)
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return self._optimizers
+
+    @optimizers.setter
+    def optimizers(self, optimizers: list[Optimizer]) -> None:
+        self._namespace.strategies.Strategy.optimizers.fset(self, optimizers)
+        for optimizer in optimizers if self._run else ():
+            self._run.updater.take_over(optimizer)
+
+    # Setup and teardown
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        # Their copy of the model follows the module's device unless they are given one.
+        for callback in self._averaging_callbacks():
+            if callback._device is None and self.root_device.type != "mps":
+                callback._device = torch.device("cpu")
+
+    def _averaging_callbacks(self) -> list[Any]:
+        kinds = self._namespace.callbacks.WeightAveraging, self._namespace.callbacks.StochasticWeightAveraging
+        return [callback for callback in self.lightning_module.trainer.callbacks if isinstance(callback, kinds)]
+
+    @contextlib.contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        with _EmptyInit(enabled=bool(empty_init)), torch.device("cpu"), self.precision_plugin.tensor_init_context():
+            yield
+
+    def setup(self, trainer: Any) -> None:
+        self._close_run()
+        precision, fitting = self.precision_plugin, trainer.state.fn == "fit"
+        self.accelerator.setup(trainer)
+        precision.bind(self.root_device)
+        self.model = precision.convert_module(self.model)
+        mixed = precision.precision.endswith("mixed")
+        run = self._run = Run(self.model, self.root_device, self.config, mixed=mixed, training=fitting)
+        precision.updater = run.updater
+        run.attach()
+        if fitting:
+            self._go_on_from_torn_step()
+            self.setup_optimizers(trainer)
+            if run.engine.weights is None:
+                _optimizers_to_device(self.optimizers, self.root_device)
+        self.setup_precision_plugin()
+        every_backward = trainer.accumulate_grad_batches == 1 and self._zeroes_after_update()
+        rank_zero_info(run.check_host(self.optimizers, updates_every_backward=every_backward))
+
+    def model_to_device(self) -> None:
+        if self._run is not None:
+            self._run.engine.place(self.model)
+
+    def on_exception(self, exception: BaseException) -> None:
+        if self._is_torn():
+            exception.add_note(f"megatrain: {_TORN} Resume from the last checkpoint, which has been left as it was.")
+        if isinstance(exception, torch.OutOfMemoryError):
+            exception.add_note(
+                "megatrain: one block's activations did not fit the device. Use a smaller batch (with "
+                "accumulate_grad_batches), smaller `blocks`, activations='recompute' or resident_blocks=0."
+            )
+
+    def teardown(self) -> None:
+        try:
+            self._close_run()
+        finally:
+            super().teardown()
+
+    def _close_run(self) -> None:
+        if self._is_torn():
+            _torn_modules.add(self.lightning_module)
+        run, self._run = self._run, None
+        if run is not None:
+            self.precision_plugin.updater = None
+            run.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_run"}
+
+    # The step
+
+    def _step(self) -> contextlib.AbstractContextManager[None]:
+        return self._run.engine.step() if self._run else contextlib.nullcontext()
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._step():
+            return super().training_step(*args, **kwargs)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._step():
+            return super().validation_step(*args, **kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._step():
+            return super().test_step(*args, **kwargs)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._step():
+            return super().predict_step(*args, **kwargs)
+
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        assert self._run is not None
+        last = self._zeroes_after_update() and not self.lightning_module.trainer.fit_loop._should_accumulate()
+        with self._run.engine.backward(update_follows=last):
+            return super().backward(closure_loss, optimizer, *args, **kwargs)
+
+    def _zeroes_after_update(self) -> bool:
+        """Whether it is certain that gradients are zeroed between an update and the next backward."""
+        module, namespace = self.lightning_module, self._namespace
+        if not module.automatic_optimization:
+            return False
+        hooks = ("optimizer_step", "optimizer_zero_grad", "on_before_zero_grad")
+        callbacks = module.trainer.callbacks
+        return not any(is_overridden(hook, module, namespace.LightningModule) for hook in hooks) and not any(
+            is_overridden("on_before_zero_grad", callback, namespace.Callback) for callback in callbacks
+        )
+
+    # Checkpoints
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        with as_host():
+            return super().lightning_module_state_dict()
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        super().load_model_state_dict(checkpoint, strict)
+        _torn_modules.discard(self.lightning_module)
+        if self._run is not None:
+            self._run.updater.is_torn = False
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        if self._run is None or self._run.engine.weights is None:
+            super().load_optimizer_state_dict(checkpoint)
+            return
+        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            optimizer.load_state_dict(state)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | os.PathLike[str], **kwargs: Any) -> None:
+        if self._is_torn():
+            if get_filesystem(str(filepath)).exists(str(filepath)):
+                refusal = f"{_TORN} They will not replace {str(filepath)!r}. Save them under a new name if you want them."
+                if self._run is None:
+                    raise RuntimeError(refusal)
+                rank_zero_warn(refusal)  # An error inside ``on_exception`` would stop Lightning's teardown.
+                return
+            rank_zero_warn(f"{_TORN} That is the state saved to {str(filepath)!r}.")
+        super().save_checkpoint(checkpoint, filepath, **kwargs)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        if not self._is_torn():
+            super().remove_checkpoint(filepath)
+
+    def _is_torn(self) -> bool:
+        module = self.lightning_module
+        return module is not None and (module in _torn_modules or bool(self._run and self._run.updater.is_torn))
+
+    def _go_on_from_torn_step(self) -> None:
+        if self.lightning_module in _torn_modules:
+            rank_zero_warn(f"{_TORN} Training goes on from there. Pass `ckpt_path=` to go on from a whole step.")
+            _torn_modules.discard(self.lightning_module)
+
+
+class MegaTrainStrategy(_MegaTrain, SingleDeviceStrategy):
+    """Trains an unchanged LightningModule with its weights and optimizer state in host memory.
+
+    Each setting is described in :class:`MegaTrainConfig`. Later sources win: the preset, then ``config`` (or else the
+    file named by ``$MEGATRAIN_CONFIG``), then the keyword arguments.
+
+    Args:
+        preset: A named group of settings.
+        config: A YAML file, a mapping or a :class:`MegaTrainConfig`.
+    """
+
+    _namespace = pl
+
+    def __init__(
+        self,
+        preset: str = "exact",
+        config: ConfigSource | None = None,
+        *,
+        device_memory: int | str | None = None,
+        host_memory: int | str | None = None,
+        blocks: str | list[str] | None = None,
+        activations: str | None = None,
+        resident_blocks: int | str | None = None,
+        **unknown: Any,
+    ) -> None:
+        super().__init__()
+        settings = {
+            "device_memory": device_memory,
+            "host_memory": host_memory,
+            "blocks": blocks,
+            "activations": activations,
+            "resident_blocks": resident_blocks,
+        }
+        given = {name: value for name, value in settings.items() if value is not None}
+        self.config = resolve_config(preset, config, given | unknown)
+
+
+class _StandaloneStrategy(_MegaTrain, pytorch_lightning.strategies.SingleDeviceStrategy):  # type: ignore[misc]
+    """What a :class:`MegaTrainStrategy` becomes once a ``pytorch_lightning`` Trainer has taken it."""
+
+    _namespace = pytorch_lightning
+
+
+def register_strategies() -> None:
+    pytorch_lightning.strategies.Strategy.register(MegaTrainStrategy)
+    for namespace in (pl, pytorch_lightning):
+        for preset in PRESETS:
+            name = "megatrain" if preset == "exact" else f"megatrain_{preset}"
+            description = f"Weights and optimizer state in host memory (the {preset} preset)"
+            namespace.strategies.StrategyRegistry.register(
+                name, MegaTrainStrategy, description, override=True, preset=preset
+            )

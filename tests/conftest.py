@@ -1,0 +1,53 @@
+import gc
+import logging
+import os
+
+import pytest
+
+os.environ.pop("MEGATRAIN_CONFIG", None)
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["sim", "cuda", "cpu"], default="sim", help="the device to stream through")
+
+
+def pytest_configure(config):
+    import harness
+
+    try:
+        harness.use_device(config.getoption("--device"))
+    except RuntimeError as error:
+        raise pytest.UsageError(str(error)) from error
+    for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+
+
+def pytest_ignore_collect(collection_path, config):
+    return True if collection_path.name == "test_simdevice.py" and config.getoption("--device") != "sim" else None
+
+
+def pytest_collection_modifyitems(config, items):
+    absent = {"sim": [], "cuda": ["simulated"], "cpu": ["simulated", "streaming"]}[config.getoption("--device")]
+    dropped = [item for item in items if any(item.get_closest_marker(name) for name in absent)]
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = [item for item in items if item not in dropped]
+
+
+def pytest_collection_finish(session):
+    gc.freeze()  # Tests collect garbage to measure memory, and need not walk all that was imported.
+
+
+@pytest.fixture(autouse=True)
+def fresh_device():
+    import harness
+
+    harness.reset_device()
+    yield
+    harness.synchronize()  # Raises a race that was found while freeing memory.
+
+
+@pytest.fixture(params=[pytest.param("device", marks=pytest.mark.streaming), "cpu"])
+def where(request):
+    """Runs a test on the device with streaming and recompute forced, and on CPU with the defaults."""
+    return request.param

@@ -1,0 +1,59 @@
+"""Lightning support: ``Trainer(accelerator="sim", strategy=SingleDeviceStrategy("sim:0"))``."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.accelerators import Accelerator, AcceleratorRegistry
+from lightning.pytorch.plugins import MixedPrecision
+
+from . import DEVICE
+
+
+class SimAccelerator(Accelerator):
+    """The simulated device. Importing this module registers it under the name ``"sim"``."""
+
+    def setup(self, trainer: Trainer) -> None:
+        # Lightning points precision="bf16-mixed" at CUDA for any accelerator it does not know,
+        # which would silently train in float32.
+        plugin = trainer.precision_plugin
+        if isinstance(plugin, MixedPrecision):
+            plugin.device = DEVICE.type
+            if plugin.scaler is not None and not plugin.scaler.is_enabled():
+                plugin.scaler = torch.amp.GradScaler(DEVICE.type)
+
+    def setup_device(self, device: torch.device) -> None:
+        # Likewise, strategy="auto" picks the CPU for an unknown accelerator.
+        if device.type != DEVICE.type:
+            raise ValueError(f"the strategy's device is {device}; pass strategy=SingleDeviceStrategy('{DEVICE}')")
+
+    def teardown(self) -> None:
+        pass
+
+    def get_device_stats(self, device: torch.device | str | int) -> dict[str, Any]:
+        return dict(torch.accelerator.memory_stats())
+
+    @staticmethod
+    def parse_devices(devices: int | str | list[int]) -> int:
+        if devices not in (1, "1", -1, "auto", [0]):
+            raise ValueError(f"there is one simulated device, but got devices={devices!r}")
+        return 1
+
+    @staticmethod
+    def get_parallel_devices(devices: int) -> list[torch.device]:
+        return [DEVICE]
+
+    @staticmethod
+    def auto_device_count() -> int:
+        return 1
+
+    @staticmethod
+    def is_available() -> bool:
+        return True
+
+    @staticmethod
+    def name() -> str:
+        return DEVICE.type
+
+
+AcceleratorRegistry.register(SimAccelerator.name(), SimAccelerator, description="Simulated accelerator")
