@@ -236,3 +236,10 @@ def assert_plain(module, twin):
         assert vars(ours).keys() == vars(theirs).keys()
     assert all(buffer.is_cpu for buffer in module.buffers())
     assert not our_threads()
+
+
+CAPTURE = dict(capture_output=True, text=True, timeout=600)
+
+
+def child_environment():
+    return os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}

@@ -10,6 +10,7 @@ arena is unmapped when the last of its tensors is gone.
 
 import mmap
 import os
+import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -52,7 +53,7 @@ class HostMemory:
         self._handed_out: dict[Purpose, int] = defaultdict(int)
         self._registered: dict[int, weakref.finalize] = {}
         self._process = os.getpid()
-        self.pinning_refused = False
+        self._warned = False
 
     def empty_like(self, like: Tensor, dtype: torch.dtype, purpose: Purpose) -> Tensor:
         return shaped_like(self.bytes(like.numel() * dtype.itemsize, purpose), like, dtype)
@@ -100,11 +101,17 @@ class HostMemory:
         if arena.pinned is None:
             address = torch.frombuffer(arena, dtype=torch.uint8).data_ptr()
             arena.pinned = self._registers and cuda.register(self._device, address, len(arena))
-            self.pinning_refused |= not arena.pinned
             if arena.pinned:
                 # Runs before the arena is unmapped, or its address could never be registered again.
                 self._registered[address] = weakref.finalize(arena, self._unregister, address)
                 self._registered[address].atexit = False
+            elif not self._warned:
+                self._warned = True
+                warnings.warn(
+                    "megatrain: the driver refused to pin more host memory, as it does under WSL2. The rest travels "
+                    "through a small pinned ring, which is slower. Results are unaffected.",
+                    stacklevel=2,
+                )
         return arena.pinned
 
     def _unregister(self, address: int) -> None:

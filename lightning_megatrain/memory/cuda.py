@@ -59,3 +59,14 @@ def capped(device: torch.device, budget: int | None) -> Iterator[None]:
         yield
     finally:
         module.set_per_process_memory_fraction(before, device)
+
+
+def describe(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def fastest_precision(accelerator: str) -> str:
+    """What to benchmark in. Many CPUs have no 16-bit arithmetic, and older cards no bf16."""
+    if accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available():
+        return "bf16-mixed" if torch.cuda.get_device_capability()[0] >= 8 else "16-mixed"
+    return "32-true" if accelerator in ("auto", "gpu", "cuda", "cpu", "mps") else "bf16-mixed"

@@ -28,3 +28,11 @@ def format_count(count: int) -> str:
         if count >= unit:
             return f"{count / unit:.1f}{suffix}"
     return str(count)
+
+
+def parse_count(text: str) -> int:
+    """Read ``135M``, ``1.5B`` or a plain number."""
+    match = re.fullmatch(r"(\d{1,15}\.?\d*(?:e\d\d?)?)\s*([kmbt]?)", text.strip().lower().replace("_", ""))
+    if match is None:
+        raise ValueError(f"{text!r} is not a count such as 135M or 7B")
+    return int(float(match[1]) * 1000 ** " kmbt".index(match[2] or " "))

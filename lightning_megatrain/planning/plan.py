@@ -64,7 +64,7 @@ def plan_streaming(config: MegaTrainConfig, blocks: Sequence[BlockSize], fixed: 
         if held + need > budget:
             raise MemoryError(_device_refusal(config, largest, fixed, held - fixed, budget))
         # Two windows of weights and one of gradients should leave half of the room to activations.
-        window = min(window, (budget - held) // 6)
+        window = min(window, (budget - held) // 6, budget - held - need)
     window = max(window, _SMALLEST_WINDOW)
     return Plan(
         activations="recompute" if config.activations == AUTO else config.activations,

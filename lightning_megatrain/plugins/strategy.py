@@ -35,6 +35,7 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
     strategy_name = "megatrain"
     _namespace: Any
     _run: Run | None = None
+    _summarised: weakref.ref[nn.Module] | None = None
 
     # Devices and plugins
 
@@ -124,7 +125,10 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
                 _optimizers_to_device(self.optimizers, self.root_device)
         self.setup_precision_plugin()
         every_backward = trainer.accumulate_grad_batches == 1 and self._zeroes_after_update()
-        rank_zero_info(run.check_host(self.optimizers, updates_every_backward=every_backward))
+        summary = run.check_host(self.optimizers, updates_every_backward=every_backward)
+        if fitting or self._summarised is None or self._summarised() is not self.lightning_module:
+            rank_zero_info(summary)
+            self._summarised = weakref.ref(self.lightning_module)
 
     def model_to_device(self) -> None:
         if self._run is not None:
@@ -154,7 +158,7 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
             run.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_run"}
+        return {name: value for name, value in super().__getstate__().items() if name not in ("_run", "_summarised")}
 
     # The step
 

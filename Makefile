@@ -1,0 +1,36 @@
+# Each target sets up what it needs in a virtual environment. PYTHON chooses the interpreter, and TORCH the torch build.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+OLDEST ?= .venv-oldest
+ARGS ?=
+
+.PHONY: demo test test-oldest lint benchmark
+
+demo: $(VENV)/installed
+	$(VENV)/bin/python examples/finetune_smollm2.py $(ARGS)
+
+test: $(VENV)/installed
+	$(VENV)/bin/python -m pytest -n 2 $(ARGS)
+
+test-oldest: $(OLDEST)/installed
+	$(OLDEST)/bin/python -m pytest -n 2 --device cpu $(ARGS)
+
+lint: $(VENV)/installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+# make benchmark NAME=smollm2 runs tests/benchmarks/smollm2.py.
+benchmark: $(VENV)/installed
+	PYTHONPATH=.:tests $(VENV)/bin/python tests/benchmarks/$(NAME).py $(ARGS)
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet '$(TORCH)' --editable '.[test,lint]'
+	touch $@
+
+$(OLDEST)/installed: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet 'torch==2.11.*' 'transformers==5.17.*' 'lightning==2.6.0' --editable '.[test]'
+	touch $@

@@ -1,0 +1,60 @@
+"""The demo's module in bf16-mixed on the simulated device capped at 640 MiB, beside plain Lightning uncapped."""
+
+import argparse
+
+import lightning as L
+import torch
+
+import harness
+from examples.finetune_smollm2 import FineTune
+
+CAP = 640 * 2**20
+
+
+class Losses(L.Callback):
+    def __init__(self):
+        self.values = []
+
+    def on_train_batch_end(self, trainer, module, outputs, *_):
+        self.values.append(outputs["loss"].item())
+
+
+def run(streamed, steps, schedule):
+    module, losses = FineTune(steps=schedule), Losses()
+    trainer = L.Trainer(
+        strategy="megatrain" if streamed else L.pytorch.strategies.SingleDeviceStrategy("sim:0"),
+        accelerator="sim",
+        precision="bf16-mixed",
+        gradient_clip_val=1.0,
+        max_steps=steps,
+        num_sanity_val_steps=0,
+        callbacks=[losses],
+        **harness.QUIET,
+    )
+    held_out = [trainer.validate(module, verbose=False)[0]["held_out_loss"]] if streamed else []
+    peak = harness.peak_of(lambda: trainer.fit(module))
+    if streamed:
+        held_out.append(trainer.validate(module, verbose=False)[0]["held_out_loss"])
+    return losses.values, held_out, peak / 2**20
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--compared", type=int, default=5, help="steps of plain Lightning")
+    arguments = parser.parse_args()
+    harness.use_device("sim")
+
+    plain, _, plain_peak = run(False, arguments.compared, arguments.steps)
+    harness.cap_device(CAP)
+    ours, (before, after), peak = run(True, arguments.steps, arguments.steps)
+    print(f"device peak: plain {plain_peak:.0f} MiB, megatrain {peak:.0f} MiB of {CAP / 2**20:.0f}")
+    print(f"held-out loss: {before:.4f} -> {after:.4f} after {arguments.steps} steps")
+    for step, (expected, actual) in enumerate(zip(plain, ours, strict=False), 1):
+        print(f"step {step}: plain {expected:.6f}, megatrain {actual:.6f}")
+    torch.testing.assert_close(ours[: len(plain)], plain, rtol=2**-8, atol=0)  # One rounding of bf16.
+    assert after < before
+
+
+if __name__ == "__main__":
+    main()
