@@ -22,7 +22,7 @@ class FineTune(L.LightningModule):
         super().__init__()
         self.save_hyperparameters()
         self.tokenizer = AutoTokenizer.from_pretrained(name)
-        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_kernels=False).train()
         # Whole topics are held out, and a paragraph that two topics share is used once.
         seen, parts = set(), {"train": [], "held out": []}
         for number, topic in enumerate(sorted(topics)):

@@ -101,6 +101,7 @@ class Task(L.LightningModule):
         self.optimizer = optimizer or adamw
         self.notes = []
 
+    @torch.compiler.disable
     def note(self, value):
         self.notes.append(value.detach().cpu().clone() if isinstance(value, torch.Tensor) else value)
 

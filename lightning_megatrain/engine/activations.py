@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import logging
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,10 +11,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from .audit import Auditor, replays_faithfully
 from .blocks import Block
-from .evicted import Eviction, is_unshared, left_behind
-from .frame import Frame, Recorder, made_among
+from .closing import Closer
+from .frame import Frame, Recorder
 from .modes import as_host, in_backward, off_tape
 from .nested import tensors_in
 from .prefetch import Fetchable, Prefetcher
@@ -23,8 +21,6 @@ from .saved import Replay, Saved
 from .stash import Stashes, View, is_describable
 from .tape import Tape
 from .weights import Weights
-
-log = logging.getLogger(__name__)
 
 _FRAMES_AHEAD = 32
 
@@ -41,14 +37,12 @@ class Activations:
     ) -> None:
         self._device, self._mode, self._window = device, mode, window
         self._weights, self._prefetcher, self._on_backward = weights, prefetcher, on_backward
-        self._auditor = Auditor()
-        self._reported: set[str] = set()
+        self._closer = Closer(device, window, streams=weights is not None)
         self._frames: list[weakref.ref[Frame]] = []
         self._replayed: weakref.WeakSet[Replay] = weakref.WeakSet()
         self._backwards = 0
         self._between: Recorder | None = None
         self._previous: tuple[Block, Stashes, list[tuple[weakref.ref[Tensor], int]]] | None = None
-        self._blank: Tensor | None = None
         self.block: Recorder | None = None
         """The running block's frame."""
 
@@ -74,7 +68,8 @@ class Activations:
         mode = self._mode_for(block, compiled)
         with as_host():
             if self._between is not None and self._mode != "keep" and self._weights and not in_backward():
-                self._offload(self._between)
+                self._between.offload_saved(self._window)
+                self._enlist(self._between.frame)
                 self._between = Recorder(self._device, self._weights)
             borrowable = block.module.parameters() if self._weights is None else ()
             recorder = self.block = Recorder(self._device, self._weights, borrowable)
@@ -88,7 +83,8 @@ class Activations:
             self.block = None
             if mode != "keep":
                 with as_host():
-                    self._close(block, recorder, arguments, outputs)
+                    self._closer.close(block, recorder, arguments, outputs)
+                self._enlist(recorder.frame)
         finally:
             self.block = None
             if recorder.tape is not None:
@@ -138,9 +134,10 @@ class Activations:
         if view is None and otherwise is not None:
             return [otherwise(tensor)]
         with as_host():
-            if view is not None:
-                self._enlist(recorder.frame)
-            return recorder.pack(tensor, view)
+            saved = recorder.pack(tensor, view)
+        if view is not None:
+            self._enlist(recorder.frame)
+        return saved
 
     def _as_weight(self, tensor: Tensor) -> View | None:
         if self._weights is None:
@@ -154,87 +151,9 @@ class Activations:
         return None
 
     def _enlist(self, frame: Frame) -> None:
-        if frame.position is None:
+        if frame.position is None and not frame.is_empty:
             frame.position = len(self._frames)
             self._frames.append(weakref.ref(frame))
-
-    def _close(self, block: Block, recorder: Recorder, arguments: Sequence[Any], outputs: list[Any]) -> None:
-        tape = recorder.tape
-        returned = {id(tensor) for tensor in tensors_in(outputs)}
-        groups = [
-            group
-            for group in (left_behind(arguments, self._device) if self._weights else ())
-            if returned.isdisjoint(map(id, group)) and all(map(recorder.can_move, group))
-            if (tape.made(group[0].untyped_storage()) if tape else group[0].grad_fn) is not None
-        ]
-        if tape is None or not self._recompute(block, recorder, groups):
-            recorder.tape = None
-            if self._weights:
-                self._offload(recorder)
-        recorder.uses.clear()
-        for group in groups:
-            if is_unshared(group):
-                self._evict(recorder, group)
-        recorder.tape = tape
-
-    def _movable(self, recorder: Recorder) -> list[Saved]:
-        # One that was modified keeps its tensor, and raises if the backward asks for it.
-        return [s for s in recorder.frame.saved() if recorder.can_move(s.tensor) and not s.was_modified]
-
-    def _offload(self, recorder: Recorder) -> None:
-        for saved in self._movable(recorder):
-            assert saved.tensor is not None
-            saved.view, saved.tensor = recorder.describe(saved.tensor), None
-            recorder.offload([saved.view.base], self._window + recorder.offloaded)
-            recorder.offloaded += saved.view.base.nbytes
-            self._enlist(recorder.frame)
-        recorder.frame.trim()
-
-    def _recompute(self, block: Block, recorder: Recorder, groups: list[list[Tensor]]) -> bool:
-        """Drop what the block saved, unless its replay cannot be trusted."""
-        assert recorder.tape is not None
-        entries = self._movable(recorder)
-        tensors = [saved.tensor for saved in entries if saved.tensor is not None]
-        views = [recorder.describe(tensor) for tensor in tensors]
-        program = checked = recorder.tape.program(made_among(views))
-        extra = [(recorder.describe(group[0]), group[0]) for group in groups]
-        if not made_among(view for view, _ in extra) <= made_among(views):
-            checked = recorder.tape.program(made_among(views + [view for view, _ in extra]))
-        kind = type(block.module), frozenset(recorder.tape.ops), frozenset(recorder.functions)
-        trusted = checked.trusted and not recorder.spoilt
-        if trusted and self._auditor.is_due(kind, bool(recorder.functions)):
-            trusted = replays_faithfully(checked, [*zip(views, tensors, strict=True), *extra])
-            if not trusted:
-                self._auditor.failed(kind)
-        if not trusted:
-            self._distrust(block)
-            recorder.stashes.clear()
-            return False
-        for saved, view in zip(entries, views, strict=True):
-            saved.view, saved.tensor = view, None
-        if replayed := [saved for saved, view in zip(entries, views, strict=True) if made_among([view])]:
-            recorder.frame.add(Replay(program, replayed))
-        recorder.offload([*checked.inputs, *(view.base for view in views)], self._window)
-        recorder.frame.trim()
-        self._enlist(recorder.frame)
-        return True
-
-    def _distrust(self, block: Block) -> None:
-        block.replayable = False
-        if block.kind not in self._reported:
-            self._reported.add(block.kind)
-            log.warning(
-                f"megatrain: {block.name} ({block.kind}) cannot be recomputed faithfully: it runs a kernel that "
-                "PyTorch's dispatcher does not see, or one with hidden state. Blocks like it have their activations "
-                f"{'offloaded' if self._weights else 'kept'} instead. Results are unaffected."
-            )
-
-    def _evict(self, recorder: Recorder, group: list[Tensor]) -> None:
-        if self._blank is None:
-            self._blank = torch.zeros(16, dtype=torch.uint8, device=self._device)
-        views = [recorder.describe(tensor) for tensor in group]
-        recorder.offload([view.base for view in views], self._window + recorder.offloaded)
-        Eviction(group, views, recorder.tape.program(made_among(views)) if recorder.tape else None, self._blank)
 
     # Backward
 
@@ -261,7 +180,8 @@ class Activations:
                 self._prefetch(len(self._frames) - 1, ())
 
     def _prefetch(self, position: int | None, now: Sequence[Fetchable]) -> None:
-        assert position is not None
+        if position is None:  # A replay that needs nothing fetched.
+            return
 
         def pending(references: Iterator[weakref.ref[Frame]]) -> Iterator[Sequence[Fetchable]]:
             frames = (frame for reference in references if (frame := reference()) is not None)
@@ -281,7 +201,7 @@ class Activations:
 
     def close(self) -> None:
         self.end_backward()
-        self._previous = self._blank = None
+        self._previous = self._closer.blank = None
 
 
 def _under_transform() -> bool:

@@ -1,7 +1,7 @@
 """Checks a replay against the real forward, since the tape cannot see a kernel that bypasses the dispatcher."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -26,22 +26,23 @@ class Auditor:
         One with a custom autograd function is checked again after each doubling of its runs, because weights that start
         at zero can hide what a kernel does.
         """
-        self._runs[kind] += 1
         runs = self._runs[kind]
-        return runs == 1 or (has_custom_function and runs.bit_count() == 1)
+        due = runs == 0 or (has_custom_function and runs.bit_count() == 1)
+        self._runs[kind] += not due
+        return due
 
-    def failed(self, kind: Hashable) -> None:
-        del self._runs[kind]
+    def passed(self, kind: Hashable) -> None:
+        self._runs[kind] += 1
 
 
-def replays_faithfully(program: Program, expected: Sequence[tuple[View, Tensor]]) -> bool:
+def replays_faithfully(program: Program, expected: Sequence[tuple[View, Callable[[], Tensor]]]) -> bool:
     """Whether each view, made again or fetched, has the values of its real tensor."""
     by_base = defaultdict(list)
-    for view, tensor in expected:
-        by_base[view.base].append((view, tensor))
+    for view, real in expected:
+        by_base[view.base].append((view, real))
 
     def agrees(base: object, memory: Tensor) -> bool:
-        return all(_close(view.over(memory), tensor) for view, tensor in by_base[base])
+        return all(_close(view.over(memory), real()) for view, real in by_base[base])
 
     with program.context():
         if not all(agrees(base, base.fetch().claim()) for base in by_base if type(base) is not Made):

@@ -33,10 +33,11 @@ def find_blocks(root: nn.Module, too_large: Callable[[nn.Module], bool]) -> list
         children = [(key, child) for key, child in module.named_children() if _has_parameters(child)]
         callable_whole = module is not root and _has_forward(module)
         if children and (not callable_whole or too_large(module) or (not repeated and _holds_stack(module))):
-            shapes = [_shape(child) for _, child in children]
-            counts = Counter(shapes)
-            for (key, child), shape in zip(children, shapes, strict=True):
-                alike = isinstance(module, _CONTAINERS) and counts[shape] > 1
+            counts = Counter(_shape(child) for _, child in children)
+            # A layer may differ from its neighbours, as the first of a ResNet stage does.
+            layer_classes = {shape[0] for shape, count in counts.items() if count > 1}
+            for key, child in children:
+                alike = isinstance(module, _CONTAINERS) and type(child) in layer_classes
                 yield from visit(f"{name}.{key}" if name else key, child, alike)
         elif callable_whole:
             yield Block(name, module)

@@ -40,15 +40,15 @@ class Contact:
         self.classes = HostClasses(self._handle, self.prepare, self._copied)
         self.special: dict[str, Special] = {}
         """Functions that need more than the rules above, by name."""
-        self._in_step = False
+        self.in_step = False
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
-        outer, self._in_step = self._in_step, True
+        outer, self.in_step = self.in_step, True
         try:
             yield
         finally:
-            self._in_step = outer
+            self.in_step = outer
 
     @contextlib.contextmanager
     def swapped_in(self, module: nn.Module) -> Iterator[None]:
@@ -109,7 +109,7 @@ class Contact:
         if self.in_block:
             return True
         differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in hosts)
-        return (self._in_step or in_backward()) and (differentiable or function in AUTOCAST)
+        return (self.in_step or in_backward()) and (differentiable or function in AUTOCAST)
 
     def prepare(self, tensor: Tensor) -> None:
         """Fill in what ``.grad`` gave out for a spent gradient."""
@@ -148,9 +148,9 @@ class Contact:
         result = function(*args, **kwargs)
         for host, copy, version in brought.values():
             # A write that the function's name did not give away, such as that of ``embedding(max_norm=)``.
-            if _version(copy) != version or any(host is tensor for tensor in also_written):
-                with torch.no_grad():
-                    self.on_host(Tensor.copy_, (host, copy), {})
+            if (declared := _version(copy) != version) or any(host is tensor for tensor in also_written):
+                with torch.no_grad(), as_host():
+                    self.on_host(Tensor.copy_, (host if declared else host.data, copy), {})
         return result
 
     def bring(self, host: Tensor, cast: torch.dtype | None = None) -> Tensor:

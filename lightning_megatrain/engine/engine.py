@@ -139,12 +139,13 @@ class Engine:
 
     def receive(self, weight: Weight, gradient: Tensor) -> None:
         self._notice_backward()
+        assert self._contact is not None
+        weight.weights.policy.read_after_update |= self._contact.in_step
         weight.weights.link.retire(keep=self._plan.window)
         weight.gradient.push(gradient)
 
     def expose(self, weight: Weight) -> None:
         if self.is_open and self._contact is not None:
-            weight.gradient.settle()
             hooks = weight.parameter._backward_hooks or {}
             for key, hook in hooks.items():
                 if not isinstance(hook, _HookOnHost):

@@ -5,6 +5,7 @@ A wrapper rather than hooks: it also sees ``block.forward(x)``, and it ends the 
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -45,13 +46,23 @@ class _Watched:
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["__wrapped__"], name)
 
-    # A copy of the module gets its own plain forward.
-
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """For a module that copies its attributes without asking ``__getstate__``."""
         return copy.deepcopy(self.__wrapped__, memo)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return next, (iter([self.__wrapped__]),)
+
+def _unwrap(attributes: dict[str, Any], name: str, had_own: bool) -> dict[str, Any]:
+    attributes.pop("__getstate__", None)
+    if isinstance(wrapper := attributes.get(name), _Watched):
+        del attributes[name]
+        if had_own:
+            attributes[name] = wrapper.__wrapped__
+    return attributes
+
+
+def _plain_state(module: torch.nn.Module, name: str, had_own: bool) -> Any:
+    state = type(module).__getstate__(module)
+    return _unwrap(dict(state), name, had_own) if isinstance(state, dict) else state
 
 
 @contextlib.contextmanager
@@ -60,13 +71,10 @@ def watched(block: Block, run: Run) -> Iterator[None]:
     attributes = vars(block.module)
     name = "forward" if attributes.get("_compiled_call_impl") is None else "_compiled_call_impl"
     opaque = name != "forward" or hasattr(block.module, "_orig_mod") or isinstance(block.module, torch.jit.ScriptModule)
-    inner = getattr(block.module, name)
     had_own = name in attributes
-    wrapper = attributes[name] = _Watched(block, inner, run, opaque)
+    attributes[name] = _Watched(block, getattr(block.module, name), run, opaque)
+    attributes["__getstate__"] = functools.partial(_plain_state, block.module, name, had_own)  # Copies are plain.
     try:
         yield
     finally:
-        if attributes.get(name) is wrapper:
-            del attributes[name]
-            if had_own:
-                attributes[name] = inner
+        _unwrap(attributes, name, had_own)

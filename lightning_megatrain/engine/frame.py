@@ -27,6 +27,10 @@ class Frame:
         self.position: int | None = None
         """Its place among the frames that have something to fetch."""
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._needs
+
     def add(self, need: Saved | Replay) -> None:
         self._needs.append(weakref.ref(need))
 
@@ -65,7 +69,7 @@ class Recorder:
         """The custom autograd functions that ran."""
         self.uses: dict[Any, Tensor | None] = {}
         """The weights that the block has used, so that further uses share one gradient."""
-        self.offloaded = 0
+        self._offloaded = 0
 
     def pack(self, tensor: Tensor, view: View | None) -> Saved:
         # Detaching under a tape is slow, so there it waits until the frame closes.
@@ -96,6 +100,7 @@ class Recorder:
         return tensor.untyped_storage() not in self._borrowable
 
     def describe(self, tensor: Tensor) -> View:
+        """As a part of what the tape makes, where it can."""
         storage = tensor.untyped_storage()
         made = self.tape.made(storage) if self.tape else None
         return self.view(tensor, storage) if made is None else View(made, tensor)
@@ -105,9 +110,26 @@ class Recorder:
         stashes = [base for base in bases if isinstance(base, Stash) and base.will_move]
         if stashes:
             assert self._link is not None
-            self._link.retire(keep=window + max(stash.nbytes for stash in stashes))
+            self._link.retire(keep=window + self._offloaded + max(stash.nbytes for stash in stashes))
         for stash in stashes:
+            self._offloaded += stash.nbytes * stash.will_move
             stash.offload()
+
+    def movable(self) -> list[Saved]:
+        """A saved tensor that was modified is left where it is, and raises if the backward asks for it."""
+        held = self.frame.saved()
+        return [saved for saved in held if not saved.was_modified and self.can_move(saved.take())]
+
+    def offload_saved(self, window: int) -> None:
+        for saved in self.movable():
+            tensor = saved.take()
+            saved.view, saved.tensor = self.view(tensor, tensor.untyped_storage()), None
+            self.offload([saved.view.base], window)
+        self.frame.trim()
+
+    def wait_for_offloads(self) -> None:
+        if self._link is not None:
+            self._link.retire()
 
 
 def made_among(views: Iterable[View]) -> set[Made]:

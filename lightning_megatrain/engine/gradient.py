@@ -70,10 +70,7 @@ class Gradient:
         """Start adding a device tensor to the gradient."""
         weight, policy = self._weight, self._weight.weights.policy
         if self._lost:
-            raise RuntimeError(
-                f"The gradient of {weight.name!r} was not zeroed between an update and the next backward, and the "
-                "update has consumed it. To carry gradients over, override `optimizer_zero_grad` in your module."
-            )
+            return  # The sum is unknown. Either it is zeroed next, or the update refuses it.
         if self.spent or self.scale != 1:
             self.settle()
         self.spent = False
@@ -137,7 +134,12 @@ class Gradient:
 
     def collect(self) -> Tensor | None:
         """The whole gradient but for :attr:`scale`, in whatever format needs no further pass. Call as host."""
-        if self._weight.parameter.grad is not None or not self.is_hidden or self._lost:
+        if self._lost:
+            raise RuntimeError(
+                f"The gradient of {self._weight.name!r} was not zeroed after the last update, which has consumed it. "
+                "To carry gradients over from one update to the next, override `optimizer_zero_grad` in your module."
+            )
+        if self._weight.parameter.grad is not None or not self.is_hidden:
             return self.settle()
         self._wait()
         return self._weight.mirror if self.in_mirror else self._sum

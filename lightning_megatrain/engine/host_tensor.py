@@ -71,7 +71,8 @@ class HostClasses:
 
     def close(self) -> None:
         for tensor in list(self._tensors.values()):
-            tensor.__class__ = tensor._plain  # type: ignore[assignment]
+            # ``nn.Parameter(host_tensor)`` only sets a flag on a tensor subclass.
+            tensor.__class__ = nn.Parameter if vars(tensor).pop("_is_param", False) else tensor._plain  # type: ignore[assignment]
         self._tensors.clear()
         self.handle, self.prepare, self.copied = _as_plain_tensors, lambda _: None, lambda result, _: result
 

@@ -121,6 +121,8 @@ def _grad(contact: Contact, function: Any, args: Any, kwargs: dict[str, Any]) ->
     if function is torch.autograd.grad:
         return _autograd_grad(contact, args, kwargs)
     weight = contact.weights.of(args[0])
+    # Lightning zeroes gradients after ``training_step``, so what is there during it has been through an update.
+    contact.weights.policy.read_after_update |= contact.in_step
     with as_host():
         if weight is None:
             gradient = args[0].grad

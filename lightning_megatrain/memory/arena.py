@@ -8,6 +8,7 @@ Every tensor has a storage of its own over its part of the arena. Saving one the
 arena is unmapped when the last of its tensors is gone.
 """
 
+import functools
 import mmap
 import os
 import warnings
@@ -38,6 +39,15 @@ class Purpose(Enum):
 class _Arena(mmap.mmap):
     pinned: bool | None = None
     """None until pinning has been tried."""
+    unregister: Callable[[], None] | None = None
+
+    def unpin(self) -> None:
+        unregister, self.unregister = self.unregister, None
+        if unregister is not None:
+            unregister()
+
+    # This runs while the memory is still mapped, which a weak reference's callback would not.
+    __del__ = unpin
 
 
 class HostMemory:
@@ -51,7 +61,7 @@ class HostMemory:
         self._arenas: weakref.WeakKeyDictionary[torch.UntypedStorage, Any] = weakref.WeakKeyDictionary()
         self._open: dict[Purpose, tuple[Any, int]] = {}
         self._handed_out: dict[Purpose, int] = defaultdict(int)
-        self._registered: dict[int, weakref.finalize] = {}
+        self._registered: weakref.WeakSet[_Arena] = weakref.WeakSet()
         self._process = os.getpid()
         self._warned = False
 
@@ -102,9 +112,8 @@ class HostMemory:
             address = torch.frombuffer(arena, dtype=torch.uint8).data_ptr()
             arena.pinned = self._registers and cuda.register(self._device, address, len(arena))
             if arena.pinned:
-                # Runs before the arena is unmapped, or its address could never be registered again.
-                self._registered[address] = weakref.finalize(arena, self._unregister, address)
-                self._registered[address].atexit = False
+                arena.unregister = functools.partial(self._unregister, address)
+                self._registered.add(arena)
             elif not self._warned:
                 self._warned = True
                 warnings.warn(
@@ -115,15 +124,14 @@ class HostMemory:
         return arena.pinned
 
     def _unregister(self, address: int) -> None:
-        del self._registered[address]
         if os.getpid() == self._process:  # A forked worker must not touch the device.
             self._drain()
             cuda.unregister(self._device, address)
 
     def close(self) -> None:
         """Unpin everything. Tensors that are still in use stay valid."""
-        for unregister in list(self._registered.values()):
-            unregister()
+        for arena in list(self._registered):
+            arena.unpin()
         self._open.clear()
         self._arenas.clear()
 

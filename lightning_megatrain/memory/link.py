@@ -66,7 +66,8 @@ class Link:
         self._ring_size = min(2 * window, _LARGEST_RING)
         self._up, self._down = torch.Stream(device), torch.Stream(device)
         self._leaving: deque[tuple[torch.Event, torch.Stream, Tensor, Tensor]] = deque()
-        self._leaving_bytes = 0
+        self._retired: deque[tuple[torch.Event, int]] = deque()
+        self._leaving_bytes, self._retired_bytes, self._run_ahead = 0, 0, 2 * window
         self.memory = HostMemory(device, self.drain)
         self.pool = Pool(self.memory)
 
@@ -137,6 +138,13 @@ class Link:
             compute.wait_event(event)
             self._leaving_bytes -= tensor.nbytes
             self._leaving.popleft()
+            self._retired.append((event, tensor.nbytes))
+            self._retired_bytes += tensor.nbytes
+        # The host may run ahead by a few blocks, which keeps the device fed. More would only delay errors and Ctrl-C.
+        while self._retired and self._retired_bytes - self._retired[0][1] > self._run_ahead:
+            event, size = self._retired.popleft()
+            self._retired_bytes -= size
+            event.synchronize()
 
     def drain(self) -> None:
         torch.accelerator.synchronize(self.device)

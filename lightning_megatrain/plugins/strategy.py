@@ -147,7 +147,9 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
         try:
             self._close_run()
         finally:
-            super().teardown()
+            # Moving meta parameters to the CPU would raise, and hide why the run was refused.
+            if self.lightning_module is None or not any(p.is_meta for p in self.lightning_module.parameters()):
+                super().teardown()
 
     def _close_run(self) -> None:
         if self._is_torn():

@@ -32,10 +32,12 @@ def measure(depth, device, accumulate, precision, settings, frozen):
 
 def growth(device="sim", accumulate=1, precision="bf16-mixed", settings=None, frozen=False, depths=(6, 22)):
     """Bytes per added parameter: the peak until setup ends, and the peak of the whole run."""
+    # Simulated device memory comes from the heap, where glibc would keep the holes that it leaves.
+    environment = harness.child_environment() | {"MALLOC_MMAP_THRESHOLD_": "65536"}
     runs = []
     for depth in depths:
         job = json.dumps([depth, device, accumulate, precision, settings, frozen])
-        output = subprocess.run([sys.executable, __file__, "--job", job], env=harness.child_environment(), **harness.CAPTURE)
+        output = subprocess.run([sys.executable, __file__, "--job", job], env=environment, **harness.CAPTURE)
         assert output.returncode == 0, output.stderr
         runs.append(json.loads(output.stdout.splitlines()[-1]))
     added, setup, training = (large - small for small, large in zip(*runs, strict=True))

@@ -22,7 +22,7 @@ def names(module, too_large=lambda _: False):
         ("resnet", "ResNetBasicLayer", 5),
     ],
 )
-def test_the_layers_are_found_and_nearly_every_parameter_is_in_a_block(name, kind, count):
+def test_the_layers_are_found_and_every_parameter_is_in_a_block(name, kind, count):
     model = CORE[name][0]()
     blocks = find_blocks(ModelTask(model), lambda _: False)
     assert [block.kind for block in blocks].count(kind) == count

@@ -93,6 +93,23 @@ class DropsAPrefetchedBlock(Task):
         return self.net[: 5 - 3 * (self.global_step % 2)](x)
 
 
+class WatchesTheHostsLead(Task):
+    """The device must have finished the last block's downloads by the time the host reaches the first."""
+
+    def loss(self, batch):
+        import simdevice
+
+        def check(gradient):
+            streams = not type(self.trainer.strategy).__name__.startswith("SingleDevice")
+            assert not streams or simdevice.counters().host_syncs > syncs[0], "the host ran ahead without bound"
+
+        first = self.net[0](batch)
+        first.register_hook(check)
+        loss, syncs = self.net[1:](first).square().mean(), []
+        loss.register_hook(lambda _: syncs.append(simdevice.counters().host_syncs))
+        return loss
+
+
 class StopsMidStep(Task):
     def training_step(self, batch, batch_idx):
         self.notes.append(batch_idx)
@@ -106,6 +123,7 @@ SCENARIOS = {
     "write after forward": (lambda: wide(WritesAfterForward, optimizer=sgd), {}, None),
     "side stream": (lambda: wide(UsesASideStream, optimizer=sgd), {}, None),
     "skipped blocks": (lambda: wide(DropsAPrefetchedBlock, optimizer=sgd), {}, None),
+    "long backward": (lambda: WatchesTheHostsLead(stack(depth=9, width=64), [torch.randn(2, 64)], sgd), {}, None),
     "no backward": (lambda: wide(StopsMidStep).requires_grad_(), dict(limit_train_batches=1), None),
 }
 

@@ -88,7 +88,7 @@ def test_training_goes_through_the_ring_where_pinning_fails(registrable, precisi
     simdevice.configure(registrable_bytes=registrable)
     with pytest.warns(UserWarning, match="refused to pin"):
         both_ways(llama_task, run=fit, precision=precision, tolerance=EXACT)
-    assert pageable[1] <= 4 * 4 + 4  # Each step's batch and loss, and the buffers.
+    assert pageable[1] <= 4 * 4 + 6  # Each step's three inputs and its loss, and the buffers there and back.
     assert simdevice.registered_bytes() == 0
 
 

@@ -1,5 +1,4 @@
 import copy
-import logging
 import random
 
 import pytest
@@ -46,15 +45,11 @@ def test_too_many_resident_blocks_are_refused():
     refused(Task(stack(width=256)), "Lower resident_blocks", device_memory="3MiB", resident_blocks=99)
 
 
-def test_the_summary_says_what_was_found_and_what_it_takes(where, caplog):
-    logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
-    logger.addHandler(caplog.handler)
-    try:
-        with caplog.at_level(logging.INFO, logger.name):
-            make_trainer(True, where).fit(Task())
-    finally:
-        logger.removeHandler(caplog.handler)
-    (summary,) = {message for message in caplog.messages if message.startswith("megatrain")}
+def test_the_summary_says_what_was_found_and_what_it_takes(where, monkeypatch):
+    logged = []
+    monkeypatch.setattr("lightning_megatrain.plugins.strategy.rank_zero_info", logged.append)
+    make_trainer(True, where).fit(Task())
+    (summary,) = logged
     assert summary.startswith("megatrain: 3.3K parameters (3.3K trainable) in 3 blocks (3 Layer)\n  host: about 51.8 KiB")
     assert summary.count("\n") == 2
 

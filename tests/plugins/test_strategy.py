@@ -74,7 +74,7 @@ class Resumable(Validated, Task):
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
 def test_a_resumed_run_ends_as_an_uninterrupted_one(precision, where, tmp_path):
     if (precision, harness.device(where).type) == ("16-mixed", "cpu"):
-        precision = "64-true"  # Lightning has no 16-mixed on CPU.
+        precision = "bf16-true"  # Lightning has no 16-mixed on CPU.
     options = dict(precision=precision, gradient_clip_val=0.5)
     train(Resumable, True, where, **options).trainer.save_checkpoint(tmp_path / "one.ckpt")
     resumed = train(Resumable, True, where, run=lambda t, m: t.fit(m, ckpt_path=tmp_path / "one.ckpt"), max_epochs=2, **options)
