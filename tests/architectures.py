@@ -2,14 +2,20 @@
 
 import torch
 import transformers as T
-
 from harness import Task
 
 VOCABULARY, BATCH, LENGTH = 96, 3, 12
 SIZES = dict(
-    vocab_size=VOCABULARY, hidden_size=32, intermediate_size=64, num_hidden_layers=3, num_attention_heads=4, pad_token_id=0
+    vocab_size=VOCABULARY,
+    hidden_size=32,
+    intermediate_size=64,
+    num_hidden_layers=3,
+    num_attention_heads=4,
+    pad_token_id=0,
 )
-DECODER = SIZES | dict(num_key_value_heads=2, attention_dropout=0.1, tie_word_embeddings=True, bos_token_id=1, eos_token_id=2)
+DECODER = SIZES | dict(
+    num_key_value_heads=2, attention_dropout=0.1, tie_word_embeddings=True, bos_token_id=1, eos_token_id=2
+)
 
 
 class ModelTask(Task):
@@ -28,7 +34,9 @@ def text(count=4, batch=BATCH, length=LENGTH, vocabulary=VOCABULARY, padded=True
 
 
 def images(count=4, size=16):
-    return [dict(pixel_values=torch.randn(BATCH, 3, size, size), labels=torch.randint(2, (BATCH,))) for _ in range(count)]
+    return [
+        dict(pixel_values=torch.randn(BATCH, 3, size, size), labels=torch.randint(2, (BATCH,))) for _ in range(count)
+    ]
 
 
 def llama(**options):
@@ -41,7 +49,9 @@ def gpt2():
 
 
 def mixtral(**options):
-    config = T.MixtralConfig(**DECODER, num_local_experts=4, output_router_logits=True, router_jitter_noise=0.01, **options)
+    config = T.MixtralConfig(
+        **DECODER, num_local_experts=4, output_router_logits=True, router_jitter_noise=0.01, **options
+    )
     return T.MixtralForCausalLM(config)
 
 

@@ -2,9 +2,9 @@ import dataclasses
 import random
 
 import pytest
+from harness import Layer
 from omegaconf import OmegaConf
 
-from harness import Layer
 from lightning_megatrain import MegaTrainConfig, MegaTrainStrategy
 from lightning_megatrain.memory.sizes import format_size, parse_count, parse_size
 
@@ -20,7 +20,14 @@ def from_file(tmp_path, data):
 
 @pytest.mark.parametrize(
     "text, size",
-    [("10GB", 10**10), ("10 GiB", 10 * 2**30), (" 1.5gb ", 15 * 10**8), ("640M", 640 * 10**6), ("4096", 4096), ("1e10", 10**10)],
+    [
+        ("10GB", 10**10),
+        ("10 GiB", 10 * 2**30),
+        (" 1.5gb ", 15 * 10**8),
+        ("640M", 640 * 10**6),
+        ("4096", 4096),
+        ("1e10", 10**10),
+    ],
 )
 def test_sizes(text, size):
     assert MegaTrainConfig(device_memory=text).device_memory == size

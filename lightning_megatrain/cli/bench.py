@@ -37,7 +37,9 @@ def bench(arguments: argparse.Namespace) -> int:
     with torch.device("meta"):
         parameters = sum(parameter.numel() for parameter in Llama(shape).parameters())
     precision = arguments.precision or fastest_precision(arguments.accelerator)
-    setup = Setup(arguments.accelerator, precision, arguments.batch_size, arguments.length, arguments.steps, arguments.config)
+    setup = Setup(
+        arguments.accelerator, precision, arguments.batch_size, arguments.length, arguments.steps, arguments.config
+    )
     models = functools.partial(Llama, shape), functools.partial(Llama, Shape(64, 2, 2))
     report: dict[str, Any] = {"parameters": parameters, **dataclasses.asdict(shape), **dataclasses.asdict(setup)}
     for name in ("megatrain", "plain"):

@@ -44,7 +44,9 @@ class Layer(nn.Module):
         query, key, value = (
             project(normed).unflatten(-1, (-1, _HEAD)).transpose(1, 2) for project in (self.query, self.key, self.value)
         )
-        attended = F.scaled_dot_product_attention(_rotate(query, cos, sin), _rotate(key, cos, sin), value, is_causal=True)
+        attended = F.scaled_dot_product_attention(
+            _rotate(query, cos, sin), _rotate(key, cos, sin), value, is_causal=True
+        )
         x = x + self.output(attended.transpose(1, 2).flatten(2))
         normed = self.mlp_norm(x)
         return x + self.down(F.silu(self.gate(normed)) * self.up(normed))

@@ -4,8 +4,6 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from lightning.fabric.utilities.exceptions import MisconfigurationException
-
 from ..memory.sizes import format_count, format_size, parse_count
 from ..memory.system import available_host_bytes
 from .bench import bench
@@ -53,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         return arguments.run(arguments)
-    except (ValueError, ImportError, MisconfigurationException) as error:
+    except (ValueError, ImportError) as error:
         print(f"megatrain: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -46,6 +46,11 @@ class Activations:
         self.block: Recorder | None = None
         """The running block's frame."""
 
+    @property
+    def is_inside_block(self) -> bool:
+        """A block inside a block is part of it, unless a checkpoint in between will run it again by itself."""
+        return self.block is not None and self._foreign_hooks() is None
+
     # Forward
 
     @contextlib.contextmanager
@@ -65,9 +70,9 @@ class Activations:
     @contextlib.contextmanager
     def run(self, block: Block, arguments: Sequence[Any], compiled: bool) -> Iterator[list[Any]]:
         """Watch one run of a block. The caller appends the block's output to the list."""
-        mode = self._mode_for(block, compiled)
+        mode, outer = self._mode_for(block, compiled), self.block
         with as_host():
-            if self._between is not None and self._mode != "keep" and self._weights and not in_backward():
+            if self._between and outer is None and self._mode != "keep" and self._weights and not in_backward():
                 self._between.offload_saved(self._window)
                 self._enlist(self._between.frame)
                 self._between = Recorder(self._device, self._weights)
@@ -80,13 +85,13 @@ class Activations:
             recorder.tape = Tape(self._device, recorder) if mode == "recompute" else None
             with self._hooks(), recorder.tape or contextlib.nullcontext():
                 yield outputs
-            self.block = None
+            self.block = outer
             if mode != "keep":
                 with as_host():
                     self._closer.close(block, recorder, arguments, outputs)
                 self._enlist(recorder.frame)
         finally:
-            self.block = None
+            self.block = outer
             if recorder.tape is not None:
                 recorder.tape = None
                 for saved in recorder.frame.saved():  # A saved output and its node hold each other.
@@ -147,7 +152,9 @@ class Activations:
             return View(source.reading(follows_writes=not source.is_mirror), tensor) if source else None
         # The parameter itself, as an argument of the user's checkpoint, whose recompute will need it on the device.
         if (weight := self._weights.of(tensor)) and torch._C._is_torch_function_enabled():
-            return View(weight.source(weight.host.dtype).reading(follows_writes=True), weight.host, weight.host.storage_offset())
+            return View(
+                weight.source(weight.host.dtype).reading(follows_writes=True), weight.host, weight.host.storage_offset()
+            )
         return None
 
     def _enlist(self, frame: Frame) -> None:

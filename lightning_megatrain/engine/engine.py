@@ -101,7 +101,7 @@ class Engine:
 
     @contextlib.contextmanager
     def _run(self, block: Block, arguments: Sequence[Any], compiled: bool) -> Iterator[list[Any]]:
-        if not self.is_open or self._activations.block is not None:  # A block inside a block is part of it.
+        if not self.is_open or self._activations.is_inside_block:
             yield []
             return
         with self._activations.run(block, arguments, compiled) as outputs:

@@ -46,7 +46,9 @@ def restore(value: Any) -> None:
 class Eviction:
     """All the tensors over one storage."""
 
-    def __init__(self, tensors: Sequence[Tensor], views: Sequence[View], program: Program | None, blank: Tensor) -> None:
+    def __init__(
+        self, tensors: Sequence[Tensor], views: Sequence[View], program: Program | None, blank: Tensor
+    ) -> None:
         """``blank`` is a few bytes on the device, for all evicted tensors to point at."""
         self._program = program
         self._members = [(weakref.ref(t), view) for t, view in zip(tensors, views, strict=True)]

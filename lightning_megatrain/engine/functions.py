@@ -27,7 +27,8 @@ _LAYOUT = frozenset(
 )
 _VIEW_PROPERTIES = frozenset({"H", "T", "data", "imag", "mH", "mT", "real"})
 _IN_PLACE_OPERATORS = frozenset(
-    f"__i{name}__" for name in "add and div floordiv lshift mod mul or pow rshift sub truediv xor".split()  # noqa: SIM905
+    f"__i{name}__"
+    for name in "add and div floordiv lshift mod mul or pow rshift sub truediv xor".split()  # noqa: SIM905
 ) | {"__setitem__"}
 
 

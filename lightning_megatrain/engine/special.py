@@ -22,7 +22,12 @@ _DTYPES = {"float": torch.float32, "double": torch.float64, "half": torch.float1
 
 def specials(contact: Contact) -> dict[str, Special]:
     device = contact.device
-    facts: dict[str, object] = {"device": device, "get_device": device.index, "is_cpu": False, f"is_{device.type}": True}
+    facts: dict[str, object] = {
+        "device": device,
+        "get_device": device.index,
+        "is_cpu": False,
+        f"is_{device.type}": True,
+    }
     # cuDNN would re-point an RNN's weights into a buffer of its own. Without that, it packs them on each call.
     facts |= {"_cudnn_rnn_flatten_weight": None, "record_stream": None}
     answers: dict[str, Special] = {name: functools.partial(_answer, fact) for name, fact in facts.items()}
@@ -173,7 +178,10 @@ def _beside(contact: Contact, outputs: Any, gradients: Any) -> Any:
 def _autograd_grad(contact: Contact, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor | None, ...]:
     outputs, inputs = args
     materialize = kwargs.get("materialize_grads", False)
-    kwargs = kwargs | {"materialize_grads": False, "grad_outputs": _beside(contact, outputs, kwargs.get("grad_outputs"))}
+    kwargs = kwargs | {
+        "materialize_grads": False,
+        "grad_outputs": _beside(contact, outputs, kwargs.get("grad_outputs")),
+    }
     found = torch.autograd.grad(_plain_outputs(outputs), _edges(inputs), **kwargs)
     results = []
     for given, gradient in zip(inputs, found, strict=True):

@@ -52,7 +52,9 @@ def collect(engine: Engine, parameters: Iterable[Tensor]) -> list[Collected]:
         weight = engine.weight_of(parameter)
         tensor = weight.gradient.collect() if weight else parameter.grad
         if tensor is not None:
-            found.append(Collected(parameter, tensor, weight.gradient if weight and weight.gradient.is_hidden else None))
+            found.append(
+                Collected(parameter, tensor, weight.gradient if weight and weight.gradient.is_hidden else None)
+            )
     return found
 
 

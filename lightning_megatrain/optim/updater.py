@@ -73,7 +73,9 @@ class Updater:
                 if isinstance(parameter, Tensor) and parameter.is_cpu and isinstance(state, dict):
                     state.update({name: value.cpu() for name, value in state.items() if isinstance(value, Tensor)})
 
-    def _step(self, optimizer: Optimizer, step: Callable[..., Any], closure: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def _step(
+        self, optimizer: Optimizer, step: Callable[..., Any], closure: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
         """Call the optimizer's own ``step`` as host, with a closure that ends by getting the update ready.
 
         For Adam that closure runs the kernel as well, and the optimizer then finds no gradient for what is done.

@@ -114,7 +114,9 @@ def check_host(config: MegaTrainConfig, size: HostSize, available: int) -> int:
     assert budget is not None
     if size.total > budget:
         parts = {"weights": size.weights, "16-bit mirrors": size.mirrors, "gradients": size.gradients}
-        listed = ", ".join(f"{format_size(n)} of {name}" for name, n in (parts | {"optimizer state": size.state}).items() if n)
+        listed = ", ".join(
+            f"{format_size(n)} of {name}" for name, n in (parts | {"optimizer state": size.state}).items() if n
+        )
         more = "raise host_memory" if config.host_memory == budget else "free some RAM"
         raise MemoryError(
             f"The model needs {format_size(size.total)} of host memory ({listed}), which does not fit the host's "

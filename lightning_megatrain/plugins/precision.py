@@ -31,7 +31,9 @@ class _OnHost:
             if self.scaler is not None and self.scaler._device != device.type:
                 self.scaler = torch.amp.GradScaler(device.type)
 
-    def clip_gradients(self, optimizer: Optimizer, clip_val: float = 0.0, gradient_clip_algorithm: Any = "norm") -> None:
+    def clip_gradients(
+        self, optimizer: Optimizer, clip_val: float = 0.0, gradient_clip_algorithm: Any = "norm"
+    ) -> None:
         # The stock plugin refuses a fused optimizer, which would unscale too late. Here none unscales for itself.
         if clip_val > 0 and gradient_clip_algorithm == "value":
             self.clip_grad_by_value(optimizer, clip_val)

@@ -37,7 +37,9 @@ class Run:
         budget = budget_for(config.device_memory, cuda.free_device_bytes(self._device)) if self._streams else None
         if config.blocks == AUTO:
             # A block's weights and gradients should leave half of the device to its activations.
-            blocks = find_blocks(self._module, lambda m: budget is not None and self._size("", "", m).need > budget // 2)
+            blocks = find_blocks(
+                self._module, lambda m: budget is not None and self._size("", "", m).need > budget // 2
+            )
         else:
             blocks = match_blocks(self._module, config.blocks)
         if not self._streams:

@@ -222,7 +222,9 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | os.PathLike[str], **kwargs: Any) -> None:
         if self._is_torn():
             if get_filesystem(str(filepath)).exists(str(filepath)):
-                refusal = f"{_TORN} They will not replace {str(filepath)!r}. Save them under a new name if you want them."
+                refusal = (
+                    f"{_TORN} They will not replace {str(filepath)!r}. Save them under a new name if you want them."
+                )
                 if self._run is None:
                     raise RuntimeError(refusal)
                 rank_zero_warn(refusal)  # An error inside ``on_exception`` would stop Lightning's teardown.

@@ -19,10 +19,14 @@ def summary(
     parameters = [parameter for parameter in module.parameters() if not nn.parameter.is_lazy(parameter)]
     total, trainable = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
     kinds = Counter(block.kind for block in blocks).most_common()
-    listed = ", ".join([f"{count} {kind}" for kind, count in kinds[:_KINDS_SHOWN]] + ["..."] * (len(kinds) > _KINDS_SHOWN))
+    listed = ", ".join(
+        [f"{count} {kind}" for kind, count in kinds[:_KINDS_SHOWN]] + ["..."] * (len(kinds) > _KINDS_SHOWN)
+    )
     if plan.window:
         of_budget = "" if plan.device_budget is None else f" of {format_size(plan.device_budget)}"
-        on_device = f"about {format_size(plan.device_bytes)}{of_budget} plus activations, {len(plan.resident)} blocks resident"
+        on_device = (
+            f"about {format_size(plan.device_bytes)}{of_budget} plus activations, {len(plan.resident)} blocks resident"
+        )
     else:
         on_device = "shares the host's memory, so nothing streams"
     return (

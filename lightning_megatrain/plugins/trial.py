@@ -11,6 +11,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -68,7 +69,10 @@ def run_trial(
     """Train ``build()`` with this strategy, or with plain Lightning and fused AdamW."""
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
-    device = _trainer(setup, 1, MegaTrainStrategy()).strategy.root_device
+    try:
+        device = _trainer(setup, 1, MegaTrainStrategy()).strategy.root_device
+    except (MisconfigurationException, AttributeError) as error:
+        raise ValueError(str(error)) from None
 
     def train(build: Callable[[], nn.Module], steps: int, shape: tuple[int, int], vocabulary: int) -> _Task:
         torch.manual_seed(0)

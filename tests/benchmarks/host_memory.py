@@ -5,11 +5,11 @@ import json
 import subprocess
 import sys
 
+import harness
 import lightning as L
 import torch
-
-import harness
 from architectures import ModelTask, llama, text
+
 from lightning_megatrain.memory.system import peak_resident_bytes
 
 

@@ -2,10 +2,10 @@
 
 import argparse
 
+import harness
 import lightning as L
 import torch
 
-import harness
 from examples.finetune_smollm2 import FineTune
 
 CAP = 640 * 2**20
@@ -19,8 +19,16 @@ class Losses(L.Callback):
         self.values.append(outputs["loss"].item())
 
 
-def run(streamed, steps, schedule):
-    module, losses = FineTune(steps=schedule), Losses()
+class WithExactNorm(FineTune):
+    """Torch's CPU kernel, which the simulator runs, sums a norm in fp32 and is off by 0.1% on the embedding."""
+
+    def configure_gradient_clipping(self, optimizer, gradient_clip_val=None, gradient_clip_algorithm=None):
+        norm = torch.stack([p.grad.double().norm() for p in self.parameters()]).norm().float()
+        torch.nn.utils.clip_grads_with_norm_(self.parameters(), gradient_clip_val, norm)
+
+
+def run(streamed, steps, schedule, kind=FineTune):
+    module, losses = kind(steps=schedule), Losses()
     trainer = L.Trainer(
         strategy="megatrain" if streamed else L.pytorch.strategies.SingleDeviceStrategy("sim:0"),
         accelerator="sim",
@@ -40,18 +48,19 @@ def run(streamed, steps, schedule):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--compared", type=int, default=5, help="steps of plain Lightning")
     arguments = parser.parse_args()
     harness.use_device("sim")
 
     plain, _, plain_peak = run(False, arguments.compared, arguments.steps)
+    control, _, _ = run(False, arguments.compared, arguments.steps, WithExactNorm)
     harness.cap_device(CAP)
     ours, (before, after), peak = run(True, arguments.steps, arguments.steps)
     print(f"device peak: plain {plain_peak:.0f} MiB, megatrain {peak:.0f} MiB of {CAP / 2**20:.0f}")
     print(f"held-out loss: {before:.4f} -> {after:.4f} after {arguments.steps} steps")
-    for step, (expected, actual) in enumerate(zip(plain, ours, strict=False), 1):
-        print(f"step {step}: plain {expected:.6f}, megatrain {actual:.6f}")
+    for step, losses in enumerate(zip(plain, control, ours, strict=False), 1):
+        print("step {}: plain {:.6f}, plain with an fp64 norm {:.6f}, megatrain {:.6f}".format(step, *losses))
     torch.testing.assert_close(ours[: len(plain)], plain, rtol=2**-8, atol=0)  # One rounding of bf16.
     assert after < before
 

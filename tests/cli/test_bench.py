@@ -1,9 +1,9 @@
 import json
 
+import harness
 import pytest
 import torch
 
-import harness
 from lightning_megatrain.cli import bench
 from lightning_megatrain.cli.llama import Llama, Shape
 from lightning_megatrain.cli.main import main
@@ -35,7 +35,10 @@ def test_the_model_has_about_the_size_asked_for(count):
         assert sum(p.numel() for p in Llama(Shape.of(count)).parameters()) == pytest.approx(count, rel=0.1)
 
 
-@pytest.mark.parametrize("flags, message", [(["--params", "lots"], "not a count"), (["--params", "900T"], "of RAM"), (["--steps", "0"], "at least 1")])
+@pytest.mark.parametrize(
+    "flags, message",
+    [(["--params", "lots"], "not a count"), (["--params", "900T"], "of RAM"), (["--steps", "0"], "at least 1")],
+)
 def test_a_bad_flag_is_refused(flags, message, capsys):
     with pytest.raises(SystemExit):
         main(["bench", *flags])

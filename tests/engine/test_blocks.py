@@ -1,8 +1,8 @@
 import pytest
-from torch import nn
-
 from architectures import CORE, ModelTask, llama
 from harness import Layer, Task, both_ways, stack
+from torch import nn
+
 from lightning_megatrain.engine.blocks import find_blocks, match_blocks
 
 
@@ -35,7 +35,11 @@ def test_a_layer_keeps_its_experts():
 
 
 def test_a_block_that_is_too_large_is_split():
-    assert names(Task(stack(depth=2)), lambda module: isinstance(module, Layer))[:3] == ["net.0.norm", "net.0.up", "net.0.down"]
+    assert names(Task(stack(depth=2)), lambda module: isinstance(module, Layer))[:3] == [
+        "net.0.norm",
+        "net.0.up",
+        "net.0.down",
+    ]
 
 
 def test_a_shared_block_is_found_once():
@@ -43,9 +47,13 @@ def test_a_shared_block_is_found_once():
     assert names(Task(nn.Sequential(layer, Layer(), layer))) == ["net.0", "net.1"]
 
 
-@pytest.mark.parametrize("patterns", [["LlamaDecoderLayer"], ["llamadecoderlayer"], ["*.layers.*"], ["net.model.layers"]])
+@pytest.mark.parametrize(
+    "patterns", [["LlamaDecoderLayer"], ["llamadecoderlayer"], ["*.layers.*"], ["net.model.layers"]]
+)
 def test_blocks_can_be_named(patterns):
-    assert [block.name for block in match_blocks(Task(llama()), patterns)] == [f"net.model.layers.{i}" for i in range(3)]
+    assert [block.name for block in match_blocks(Task(llama()), patterns)] == [
+        f"net.model.layers.{i}" for i in range(3)
+    ]
 
 
 def test_a_pattern_that_matches_nothing_is_refused_with_examples():

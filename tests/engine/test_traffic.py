@@ -3,7 +3,6 @@
 import lightning as L
 import pytest
 import torch
-
 from architectures import ModelTask, llama, text
 from harness import FORCED, QUIET, Task, assert_same, cap_device, make_trainer, peak_of, stack, train
 

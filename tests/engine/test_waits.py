@@ -9,8 +9,8 @@ import time
 
 import pytest
 import torch
-
 from harness import EXACT, ROOT, Task, assert_same, sgd, stack, train
+
 from lightning_megatrain.memory import link
 
 pytestmark = pytest.mark.simulated

@@ -1,5 +1,4 @@
 import pytest
-
 from benchmarks.host_memory import growth
 
 pytestmark = pytest.mark.simulated

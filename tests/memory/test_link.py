@@ -1,12 +1,12 @@
 import contextlib
 import random
 
+import harness
 import pytest
 import torch
-
-import harness
 from architectures import ModelTask, llama, text
 from harness import EXACT, both_ways, sgd
+
 from lightning_megatrain.memory import cuda
 from lightning_megatrain.memory.arena import Purpose
 from lightning_megatrain.memory.link import Link

@@ -4,8 +4,8 @@ import random
 
 import pytest
 import torch
-
 from harness import TO_16_BIT_ROUNDING, Task, both_ways, make_trainer
+
 from lightning_megatrain.memory.workers import Workers
 from lightning_megatrain.optim import adam
 from lightning_megatrain.optim.adam_kernel import AdamScalars, adam_tasks, adam_twin

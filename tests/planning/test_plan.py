@@ -3,9 +3,9 @@ import random
 
 import pytest
 import torch
+from harness import Task, assert_plain, make_trainer, stack
 from torch import nn
 
-from harness import Task, assert_plain, make_trainer, stack
 from lightning_megatrain import MegaTrainConfig
 from lightning_megatrain.planning.plan import BlockSize, plan_streaming
 
@@ -50,7 +50,9 @@ def test_the_summary_says_what_was_found_and_what_it_takes(where, monkeypatch):
     monkeypatch.setattr("lightning_megatrain.plugins.strategy.rank_zero_info", logged.append)
     make_trainer(True, where).fit(Task())
     (summary,) = logged
-    assert summary.startswith("megatrain: 3.3K parameters (3.3K trainable) in 3 blocks (3 Layer)\n  host: about 51.8 KiB")
+    assert summary.startswith(
+        "megatrain: 3.3K parameters (3.3K trainable) in 3 blocks (3 Layer)\n  host: about 51.8 KiB"
+    )
     assert summary.count("\n") == 2
 
 

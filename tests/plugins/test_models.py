@@ -1,7 +1,6 @@
 """Real architectures train as they do under plain Lightning."""
 
 import pytest
-
 from architectures import CORE, ModelTask
 from harness import EXACT, TO_16_BIT_ROUNDING, Validated, both_ways, sgd
 

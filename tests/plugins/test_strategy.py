@@ -1,15 +1,15 @@
 import copy
 import pickle
 
+import harness
 import lightning as L
 import pytest
 import torch
+from harness import EXACT, QUIET, Task, Validated, assert_same, both_ways, make_trainer, sgd, train
 from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.plugins import MixedPrecision
 
-import harness
 import lightning_megatrain
-from harness import EXACT, QUIET, Task, Validated, assert_same, both_ways, make_trainer, sgd, train
 from lightning_megatrain import MegaTrainPrecision, MegaTrainStrategy
 
 
@@ -40,7 +40,9 @@ class SeesPrecision(Task):
 
 def test_an_accelerator_instance_gets_autocast_on_its_own_device():
     module = SeesPrecision()
-    L.Trainer(strategy="megatrain", accelerator=CPUAccelerator(), precision="bf16-mixed", max_steps=1, **QUIET).fit(module)
+    L.Trainer(strategy="megatrain", accelerator=CPUAccelerator(), precision="bf16-mixed", max_steps=1, **QUIET).fit(
+        module
+    )
     assert module.notes[0] == "torch.bfloat16"
 
 
@@ -77,7 +79,9 @@ def test_a_resumed_run_ends_as_an_uninterrupted_one(precision, where, tmp_path):
         precision = "bf16-true"  # Lightning has no 16-mixed on CPU.
     options = dict(precision=precision, gradient_clip_val=0.5)
     train(Resumable, True, where, **options).trainer.save_checkpoint(tmp_path / "one.ckpt")
-    resumed = train(Resumable, True, where, run=lambda t, m: t.fit(m, ckpt_path=tmp_path / "one.ckpt"), max_epochs=2, **options)
+    resumed = train(
+        Resumable, True, where, run=lambda t, m: t.fit(m, ckpt_path=tmp_path / "one.ckpt"), max_epochs=2, **options
+    )
     whole = train(Resumable, True, where, max_epochs=2, **options)
     for part in ("state", "optimizers"):
         assert_same(resumed.record[part], whole.record[part], EXACT)
@@ -89,6 +93,8 @@ def test_checkpoints_are_interchangeable_with_plain_lightning(saved_by_us, where
     saver = L.pytorch.callbacks.ModelCheckpoint(tmp_path, "saved", monitor="val_loss")
     train(Resumable, saved_by_us, where, callbacks=[saver], enable_checkpointing=True)
     checkpoint = torch.load(tmp_path / "saved.ckpt", weights_only=True)
-    assert all(type(t) is torch.Tensor and t.untyped_storage().nbytes() == t.nbytes for t in checkpoint["state_dict"].values())
+    assert all(
+        type(t) is torch.Tensor and t.untyped_storage().nbytes() == t.nbytes for t in checkpoint["state_dict"].values()
+    )
     with pytest.warns(UserWarning, match="ModelCheckpoint"):
         both_ways(Resumable, where, run=lambda t, m: t.fit(m, ckpt_path=tmp_path / "saved.ckpt"), max_epochs=2)

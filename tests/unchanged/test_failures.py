@@ -4,12 +4,12 @@ import contextlib
 import copy
 import signal
 
+import harness
 import pytest
 import torch
+from harness import EXACT, Layer, Task, adamw, assert_plain, assert_same, make_trainer, sgd, stack, train
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-import harness
-from harness import EXACT, Layer, Task, adamw, assert_plain, assert_same, make_trainer, sgd, stack, train
 from lightning_megatrain.optim import adam
 from lightning_megatrain.optim.adam_kernel import adam_tasks
 
@@ -139,7 +139,12 @@ def test_ctrl_c_waits_for_the_update(kind, where, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["kernel", "own code"])
 def test_half_a_step_is_reported_and_never_replaces_a_checkpoint(kind, where, monkeypatch, tmp_path):
-    saver = ModelCheckpoint(tmp_path, every_n_train_steps=1, save_last=True, save_on_exception=True)
+    class SavesOnException(ModelCheckpoint):
+        def on_exception(self, trainer, module, exception):
+            trainer.save_checkpoint(self.last_model_path)
+            trainer.strategy.remove_checkpoint(self.best_model_path)
+
+    saver = SavesOnException(tmp_path, every_n_train_steps=1, save_last=True)
     trainer = make_trainer(True, where, callbacks=[saver], enable_checkpointing=True)
     with fault_in_the_third_update(lambda: None, kind, monkeypatch) as optimizer:
         expected = after(2, where, optimizer)
@@ -185,5 +190,7 @@ def test_nothing_stays_on_the_device_or_in_torch_after_a_run():
     (trainer := make_trainer(True, precision="bf16-mixed", settings=dict(resident_blocks=2))).fit(module)
     assert all(type(value) is torch.Tensor for value in module.held[0].values())
     assert_plain(module.held[1], stack())
-    assert torch.autograd.is_multithreading_enabled() and "apply" not in vars(torch.autograd.function._SingleLevelFunction)
+    assert torch.autograd.is_multithreading_enabled() and "apply" not in vars(
+        torch.autograd.function._SingleLevelFunction
+    )
     assert trainer.global_step == 4 and harness.allocated() - base <= 4096  # Lightning keeps the last loss.

@@ -4,17 +4,16 @@ import copy
 import ctypes
 import dataclasses
 
+import harness
 import pytest
 import torch
 import torch.nn.functional as F
 import torchmetrics
+from architectures import ModelTask, llama, text
+from harness import Layer, Task, both_ways, stack
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
-
-import harness
-from architectures import ModelTask, llama, text
-from harness import Layer, Task, both_ways, stack
 
 CASES = {}
 
@@ -247,7 +246,9 @@ class LoadsAStateDictMidRun(Task):
 
 @case
 def RenormalisedEmbedding():
-    return Task(nn.Sequential(nn.Embedding(20, 16, max_norm=1.0), Layer()), [torch.randint(20, (24,)) for _ in range(4)])
+    return Task(
+        nn.Sequential(nn.Embedding(20, 16, max_norm=1.0), Layer()), [torch.randint(20, (24,)) for _ in range(4)]
+    )
 
 
 @layers
@@ -336,7 +337,9 @@ class HooksAndAuxiliaryLosses(Task):
         self.auxiliary = []
         for layer in self.net:
             layer.register_forward_pre_hook(lambda _, args: (args[0] * 0.9,))
-            layer.up.register_forward_hook(lambda _, args, output: self.auxiliary.append(output.float().square().mean()))
+            layer.up.register_forward_hook(
+                lambda _, args, output: self.auxiliary.append(output.float().square().mean())
+            )
             layer.down.register_full_backward_hook(lambda _, inputs, outputs: self.note(outputs[0]))
 
     def loss(self, batch):
@@ -424,8 +427,12 @@ class Checkpoints(Task):
 
     def forward(self, x):
         x = checkpoint(self.net[0], x.requires_grad_(), use_reentrant=self.reentrant)
-        x = checkpoint(lambda y: self.net[2](self.net[1](y).sin()) + self.net[0].norm.bias, x, use_reentrant=self.reentrant)
-        return checkpoint(lambda y, w: F.linear(y, w).tanh(), self.net[3](x), self.net[3].up.weight, use_reentrant=self.reentrant)
+        x = checkpoint(
+            lambda y: self.net[2](self.net[1](y).sin()) + self.net[0].norm.bias, x, use_reentrant=self.reentrant
+        )
+        return checkpoint(
+            lambda y, w: F.linear(y, w).tanh(), self.net[3](x), self.net[3].up.weight, use_reentrant=self.reentrant
+        )
 
     def on_train_end(self):
         self.note([layer.python_calls for layer in self.net])
@@ -574,7 +581,9 @@ def test_no_block_runs_three_times(reentrant):
 
 def raw(tensor):
     """The tensor's memory, as a kernel that bypasses the dispatcher would reach it."""
-    return torch.frombuffer((ctypes.c_float * tensor.numel()).from_address(tensor.data_ptr()), dtype=torch.float32).numpy()
+    return torch.frombuffer(
+        (ctypes.c_float * tensor.numel()).from_address(tensor.data_ptr()), dtype=torch.float32
+    ).numpy()
 
 
 def blind_layer(allocate):

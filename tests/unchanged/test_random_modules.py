@@ -6,10 +6,9 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import TO_16_BIT_ROUNDING, TO_ROUNDING, Layer, Task, Validated, adamw, both_ways, sgd
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-
-from harness import TO_16_BIT_ROUNDING, TO_ROUNDING, Layer, Task, Validated, adamw, both_ways, sgd
 
 SEEDS = range(int(os.environ.get("RANDOM_MODULES", 60)))
 
@@ -20,7 +19,9 @@ class Branch(nn.Module):
     def __init__(self, children, way):
         super().__init__()
         self.way, self.gain = way, nn.Parameter(torch.full((16,), 0.5))
-        self.parts = nn.ModuleDict({str(i): c for i, c in enumerate(children)}) if way == "sum" else nn.ModuleList(children)
+        self.parts = (
+            nn.ModuleDict({str(i): c for i, c in enumerate(children)}) if way == "sum" else nn.ModuleList(children)
+        )
 
     def forward(self, x):
         if self.way == "sum":
@@ -84,8 +85,14 @@ def test_a_random_tree_matches_plain_lightning(seed, where):
     rng = random.Random(-seed - 1)
     precision = rng.choice(["32-true", "bf16-mixed"])
     options = dict(precision=precision, accumulate_grad_batches=rng.choice([1, 1, 2, 3]))
-    options |= rng.choice([{}, dict(gradient_clip_val=0.1), dict(gradient_clip_val=0.01, gradient_clip_algorithm="value")])
+    options |= rng.choice(
+        [{}, dict(gradient_clip_val=0.1), dict(gradient_clip_val=0.01, gradient_clip_algorithm="value")]
+    )
     options |= dict(val_check_interval=rng.choice([1.0, 2]), num_sanity_val_steps=rng.choice([0, 1]))
-    settings = dict(activations=rng.choice(["recompute", "recompute", "offload", "keep"]), resident_blocks=rng.choice([0, 0, 2]))
+    settings = dict(
+        activations=rng.choice(["recompute", "recompute", "offload", "keep"]), resident_blocks=rng.choice([0, 0, 2])
+    )
     settings["blocks"] = rng.choice(["auto", "auto", "net.*", "Linear"])
-    both_ways(build, where, settings, tolerance=TO_ROUNDING if precision == "32-true" else TO_16_BIT_ROUNDING, **options)
+    both_ways(
+        build, where, settings, tolerance=TO_ROUNDING if precision == "32-true" else TO_16_BIT_ROUNDING, **options
+    )

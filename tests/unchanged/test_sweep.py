@@ -4,14 +4,21 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as T
-
 from architectures import BATCH, DECODER, SIZES, VOCABULARY, ModelTask, images, text
 from harness import Task, both_ways, sgd
 
 MOE = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
-SEQ2SEQ = dict(vocab_size=VOCABULARY, d_model=32, pad_token_id=0, bos_token_id=1, eos_token_id=2, decoder_start_token_id=1)
-BART = SEQ2SEQ | {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in dict(layers=2, attention_heads=4, ffn_dim=64).items()}
-VISION = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4, image_size=16, patch_size=4)
+SEQ2SEQ = dict(
+    vocab_size=VOCABULARY, d_model=32, pad_token_id=0, bos_token_id=1, eos_token_id=2, decoder_start_token_id=1
+)
+BART = SEQ2SEQ | {
+    f"{side}_{name}": n
+    for side in ("encoder", "decoder")
+    for name, n in dict(layers=2, attention_heads=4, ffn_dim=64).items()
+}
+VISION = dict(
+    hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4, image_size=16, patch_size=4
+)
 
 CAUSAL = {
     "mistral": DECODER | dict(sliding_window=6),
@@ -29,8 +36,17 @@ CAUSAL = {
     "falcon": SIZES,
     "gpt_oss": DECODER | dict(head_dim=8, num_local_experts=4, num_experts_per_tok=2, sliding_window=6),
     "deepseek_v3": DECODER
-    | dict(num_key_value_heads=4, n_routed_experts=4, num_experts_per_tok=2, n_group=2, topk_group=1, first_k_dense_replace=1)
-    | dict(moe_intermediate_size=16, kv_lora_rank=8, q_lora_rank=8, qk_rope_head_dim=4, qk_nope_head_dim=4, v_head_dim=8),
+    | dict(
+        num_key_value_heads=4,
+        n_routed_experts=4,
+        num_experts_per_tok=2,
+        n_group=2,
+        topk_group=1,
+        first_k_dense_replace=1,
+    )
+    | dict(
+        moe_intermediate_size=16, kv_lora_rank=8, q_lora_rank=8, qk_rope_head_dim=4, qk_nope_head_dim=4, v_head_dim=8
+    ),
     "mamba": dict(vocab_size=VOCABULARY, hidden_size=32, num_hidden_layers=2, state_size=4),
     "lfm2": DECODER | dict(layer_types=["conv", "full_attention", "conv"]),
     "rwkv": dict(vocab_size=VOCABULARY, hidden_size=32, num_hidden_layers=2, context_length=16),
@@ -76,7 +92,9 @@ def wav2vec2():
 def clip():
     model = T.CLIPModel(T.CLIPConfig(text_config=SIZES | dict(bos_token_id=1, eos_token_id=2), vision_config=VISION))
     pairs = zip(text(2), images(2), strict=True)
-    return ModelTask(model, [dict(input_ids=t["input_ids"], pixel_values=i["pixel_values"], return_loss=True) for t, i in pairs])
+    return ModelTask(
+        model, [dict(input_ids=t["input_ids"], pixel_values=i["pixel_values"], return_loss=True) for t, i in pairs]
+    )
 
 
 def with_lora(build, **options):
@@ -84,7 +102,9 @@ def with_lora(build, **options):
         import peft
 
         task = build()
-        task.net = peft.get_peft_model(task.net, peft.LoraConfig(r=2, lora_dropout=0.1, target_modules="all-linear", **options))
+        task.net = peft.get_peft_model(
+            task.net, peft.LoraConfig(r=2, lora_dropout=0.1, target_modules="all-linear", **options)
+        )
         return task
 
     return adapted
@@ -103,7 +123,9 @@ class Denoising(Task):
 def unet():
     from diffusers import UNet2DConditionModel
 
-    blocks = dict(down_block_types=["CrossAttnDownBlock2D", "DownBlock2D"], up_block_types=["UpBlock2D", "CrossAttnUpBlock2D"])
+    blocks = dict(
+        down_block_types=["CrossAttnDownBlock2D", "DownBlock2D"], up_block_types=["UpBlock2D", "CrossAttnUpBlock2D"]
+    )
     sizes = dict(block_out_channels=[16, 32], norm_num_groups=4, cross_attention_dim=16, attention_head_dim=4)
     return Denoising(UNet2DConditionModel(**blocks, **sizes, dropout=0.1), encoder_hidden_states=torch.randn(2, 5, 16))
 

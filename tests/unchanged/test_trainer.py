@@ -5,17 +5,16 @@ import functools
 import io
 import pickle
 
+import harness
 import lightning as L
 import pytest
 import torch
+from architectures import ModelTask, llama, text
+from harness import QUIET, TO_16_BIT_ROUNDING, Layer, Task, Validated, adamw, assert_same, both_ways, sgd, stack, train
 from lightning.pytorch import callbacks
 from lightning.pytorch.tuner import Tuner
 from torch import nn, optim
 from torch.utils.data import DataLoader
-
-import harness
-from architectures import ModelTask, llama, text
-from harness import QUIET, TO_16_BIT_ROUNDING, Layer, Task, Validated, adamw, assert_same, both_ways, sgd, stack, train
 
 
 class ValidatedTask(Validated, Task):
@@ -383,7 +382,11 @@ def test_the_batch_size_finder_carries_on_after_running_out_of_memory(tmp_path):
     harness.cap_device(2**20)
     module, trainer = Tunable(), harness.make_trainer(True, max_steps=2, default_root_dir=tmp_path)
     before = copy.deepcopy(module.state_dict())
-    assert 64 < Tuner(trainer).scale_batch_size(module, mode="binsearch", steps_per_trial=2, init_val=64, max_trials=8) < 2**12
+    assert (
+        64
+        < Tuner(trainer).scale_batch_size(module, mode="binsearch", steps_per_trial=2, init_val=64, max_trials=8)
+        < 2**12
+    )
     assert_same(module.state_dict(), before, harness.EXACT)
     trainer.fit(module)
     assert trainer.global_step == 2
@@ -449,9 +452,13 @@ def test_the_pytorch_lightning_namespace(by_name, where):
     def weights(strategy):
         torch.manual_seed(0)
         module, batches = Standalone(), DataLoader(torch.randn(3, 24, 16), batch_size=None)
-        trainer = pl.Trainer(strategy=strategy, accelerator=Accelerator(), gradient_clip_val=0.01, max_epochs=1, **QUIET)
+        trainer = pl.Trainer(
+            strategy=strategy, accelerator=Accelerator(), gradient_clip_val=0.01, max_epochs=1, **QUIET
+        )
         pickle.dumps(trainer.precision_plugin)
         trainer.fit(module, batches)
         return module.state_dict(), trainer.optimizers[0].state_dict()
 
-    assert_same(weights("megatrain" if by_name else MegaTrainStrategy()), weights(pl.strategies.SingleDeviceStrategy(place)))
+    assert_same(
+        weights("megatrain" if by_name else MegaTrainStrategy()), weights(pl.strategies.SingleDeviceStrategy(place))
+    )
