@@ -194,9 +194,10 @@ def train(build, streamed, where="device", settings=None, run=fit, **options):
 
 TO_ROUNDING = dict(rtol=1e-4, atol=2e-6)
 EXACT = dict(rtol=0, atol=0)
-# For several Adam steps in 16 bits. The kernel's weights differ from torch's in the last bit, which now and then rounds a
-# weight to the other 16-bit neighbour, and later gradients then differ by 16-bit rounding. So: a tenth of one step for
-# weights, and two roundings of their largest element for the moments. Tests of one step, and with SGD, hold the rest.
+# For several Adam steps in 16 bits. The kernel's weights differ from torch's in the last bit, which now and then rounds
+# a weight to the other 16-bit neighbour, and later gradients then differ by 16-bit rounding. So: a tenth of one step
+# for weights, and two roundings of their largest element for the moments. Tests of one step, and with SGD, hold the
+# rest.
 TO_16_BIT_ROUNDING = dict(rtol=1e-3, atol=1e-4, moments=2**-6)
 
 

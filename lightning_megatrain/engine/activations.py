@@ -153,7 +153,9 @@ class Activations:
         # The parameter itself, as an argument of the user's checkpoint, whose recompute will need it on the device.
         if (weight := self._weights.of(tensor)) and torch._C._is_torch_function_enabled():
             return View(
-                weight.source(weight.host.dtype).reading(follows_writes=True), weight.host, weight.host.storage_offset()
+                weight.source(weight.host.dtype).reading(follows_writes=True),
+                weight.host,
+                int(weight.host.storage_offset()),
             )
         return None
 

@@ -1,7 +1,7 @@
 """Checks a replay against the real forward, since the tape cannot see a kernel that bypasses the dispatcher."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -18,9 +18,9 @@ _ROUNDINGS = 8
 
 class Auditor:
     def __init__(self) -> None:
-        self._runs: Counter[Hashable] = Counter()
+        self._runs: Counter[object] = Counter()
 
-    def is_due(self, kind: Hashable, has_custom_function: bool) -> bool:
+    def is_due(self, kind: object, has_custom_function: bool) -> bool:
         """Each kind is checked on its first run.
 
         One with a custom autograd function is checked again after each doubling of its runs, because weights that start
@@ -31,7 +31,7 @@ class Auditor:
         self._runs[kind] += not due
         return due
 
-    def passed(self, kind: Hashable) -> None:
+    def passed(self, kind: object) -> None:
         self._runs[kind] += 1
 
 

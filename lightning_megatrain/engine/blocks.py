@@ -25,8 +25,8 @@ class Block:
 def find_blocks(root: nn.Module, too_large: Callable[[nn.Module], bool]) -> list[Block]:
     """The repeated layers of the model, and the modules that own its other parameters.
 
-    A module is opened up if it holds a stack of layers and is not itself one of several alike (so a layer's experts stay
-    with it, while a ResNet's stages open), or if it is too large.
+    A module is opened up if it holds a stack of layers and is not itself one of several alike (so a layer's experts
+    stay with it, while a ResNet's stages open), or if it is too large.
     """
 
     def visit(name: str, module: nn.Module, repeated: bool) -> Iterator[Block]:

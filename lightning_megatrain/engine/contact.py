@@ -2,8 +2,9 @@
 
 Note [Contact]
 Parameters are never swapped out of their modules. An op that computes with one gets a device copy at that moment, in
-the dtype that autocast would cast it to, and usually finds it already prefetched. So there is one path for a weight read
-inside its block or anywhere else, ``weight.dtype`` never lies, and a write in the middle of a forward reaches the truth.
+the dtype that autocast would cast it to, and usually finds it already prefetched. So there is one path for a weight
+read inside its block or anywhere else, ``weight.dtype`` never lies, and a write in the middle of a forward reaches the
+truth.
 
 - A view or a write stays on the host.
 - An op that also has a device operand runs on the device. So does one on weights alone, if it is part of a forward.
@@ -53,7 +54,7 @@ class Contact:
     @contextlib.contextmanager
     def swapped_in(self, module: nn.Module) -> Iterator[None]:
         """Put device copies into a compiled or scripted module, whose ops never come here."""
-        slots = [
+        slots: list[tuple[dict[str, Any], str, Any]] = [
             (owner._parameters, name, parameter)
             for owner in module.modules()
             for name, parameter in owner._parameters.items()

@@ -1,8 +1,8 @@
 """Hands device tensors to the user's own autograd functions.
 
-``Function.apply`` does not go through ``__torch_function__``, and the kernels behind it need real device memory. It ends
-in a call to its base class, so while an engine is open that class has an ``apply`` of ours. Patching ``Function`` itself
-would miss every ``fn = MyFunction.apply`` that was bound at import.
+``Function.apply`` does not go through ``__torch_function__``, and the kernels behind it need real device memory. It
+ends in a call to its base class, so while an engine is open that class has an ``apply`` of ours. Patching ``Function``
+itself would miss every ``fn = MyFunction.apply`` that was bound at import.
 """
 
 import contextlib

@@ -67,7 +67,7 @@ class Eviction:
             for reference, view in self._members:
                 if (tensor := reference()) is not None:
                     tensor.data = view.over(memory[view.base])
-                    del tensor._eviction
+                    del vars(tensor)["_eviction"]
                     tensor.__class__ = Tensor
 
 

@@ -23,7 +23,7 @@ class _Watched:
     def __init__(self, block: Block, inner: Callable[..., Any], run: Run, compiled: bool) -> None:
         self._block, self.__wrapped__, self._run, self._compiled = block, inner, run, compiled
 
-    @torch.compiler.disable(recursive=False, reason=_REASON)  # type: ignore[misc]
+    @torch.compiler.disable(recursive=False, reason=_REASON)
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         stack, outputs = self._enter((*args, *kwargs.values()), under_compile())
         try:

@@ -159,7 +159,7 @@ class Gradient:
                     shown.add_(total)
                 self._sum, self.scale, self._lost = None, 1.0, False
                 if self.stand_in and (stand_in := self.stand_in()) is not None:
-                    stand_in.data = parameter.grad
+                    stand_in.data = parameter.grad  # type: ignore[assignment]
                 self.stand_in = None
             return parameter.grad
 

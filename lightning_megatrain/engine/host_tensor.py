@@ -1,8 +1,8 @@
 """Host tensors that pass for device tensors.
 
-Between setup and teardown a parameter has one of these classes, and so has whatever is computed from it on the host: its
-``.data``, its ``.grad``, a clone. They report the compute device, as they would under plain Lightning, and every use of
-them goes through :class:`~.contact.Contact`.
+Between setup and teardown a parameter has one of these classes, and so has whatever is computed from it on the host:
+its ``.data``, its ``.grad``, a clone. They report the compute device, as they would under plain Lightning, and every
+use of them goes through :class:`~.contact.Contact`.
 """
 
 import copy
@@ -38,7 +38,7 @@ class HostTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._as_plain().__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
         return repr(self._as_plain())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -64,7 +64,8 @@ class HostClasses:
         if not isinstance(tensor, HostTensor) and can_disguise(tensor):
             if plain not in self._classes:
                 bases = (HostTensor,) if plain is Tensor else (HostTensor, plain)
-                self._classes[plain] = type(plain)(plain.__name__, bases, {"_classes": self, "_plain": plain})
+                metaclass: Any = type(plain)
+                self._classes[plain] = metaclass(plain.__name__, bases, {"_classes": self, "_plain": plain})
             tensor.__class__ = self._classes[plain]
             self._tensors[id(tensor)] = tensor  # type: ignore[assignment]
         return tensor

@@ -5,7 +5,7 @@ import torch
 as_host = torch._C.DisableTorchFunctionSubclass
 """Within this context, host tensors are the plain CPU tensors that they really are."""
 
-as_user = torch._C._EnableTorchFunction  # type: ignore[attr-defined]
+as_user = torch._C._EnableTorchFunction
 """Undoes :data:`as_host`."""
 
 off_tape = torch._C._DisableTorchDispatch
@@ -17,7 +17,7 @@ def in_backward() -> bool:
 
 
 def graph_is_retained() -> bool:
-    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def under_compile() -> bool:

@@ -90,7 +90,7 @@ class Program:
         self.trusted = all(step.trusted for step, _ in self._steps) and not any(made.unwritten for made in targets)
 
     def run(self, poison: bool = False) -> Iterator[tuple[Made, Tensor]]:
-        """Yield each target as soon as it is final. ``poison`` fills fresh memory, which might hold the right answer."""
+        """Yield each target as soon as it is final. ``poison`` fills fresh memory, which might happen to be right."""
         memory: dict[Any, Tensor] = {}
 
         def tensor_of(view: View) -> Tensor:

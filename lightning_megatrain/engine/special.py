@@ -72,7 +72,11 @@ def _convert(contact: Contact, function: Any, args: Any, kwargs: dict[str, Any])
         if isinstance(result, str):
             return result
         device, dtype, memory_format = result.device, result.dtype, kwargs.get("memory_format")
-    options = {"dtype": dtype or tensor.dtype, "memory_format": memory_format or torch.preserve_format, "copy": True}
+    options: dict[str, Any] = {
+        "dtype": dtype or tensor.dtype,
+        "memory_format": memory_format or torch.preserve_format,
+        "copy": True,
+    }
     if device is not None and (device.type != contact.device.type or device.index not in (None, contact.device.index)):
         contact.prepare(tensor)
         with as_host():  # Always a copy, as it would be from the device.
@@ -135,7 +139,7 @@ def _grad(contact: Contact, function: Any, args: Any, kwargs: dict[str, Any]) ->
             gradient = weight.gradient.stand_in() if weight.gradient.stand_in else None
             if gradient is None:
                 gradient = weight.host.new_full((), torch.nan).expand(weight.host.shape).detach()
-                gradient._stands_for, weight.gradient.stand_in = weight.gradient, weakref.ref(gradient)
+                vars(gradient)["_stands_for"], weight.gradient.stand_in = weight.gradient, weakref.ref(gradient)
         else:
             gradient = weight.gradient.settle()
     return None if gradient is None else contact.classes.disguise(gradient)
@@ -143,7 +147,7 @@ def _grad(contact: Contact, function: Any, args: Any, kwargs: dict[str, Any]) ->
 
 @_handles("grad=", "_grad=")
 def _set_grad(contact: Contact, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    tensor, value = (*args, None)[:2]
+    tensor, value = args[0], args[1] if len(args) > 1 else None
     if value is not None:
         contact.prepare(value)
     if weight := contact.weights.of(tensor):

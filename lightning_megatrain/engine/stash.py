@@ -110,4 +110,4 @@ def is_describable(tensor: Tensor) -> bool:
     if type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return False
     special = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
-    return tensor.layout is torch.strided and not special and torch._C._has_storage(tensor)  # type: ignore[attr-defined]
+    return tensor.layout is torch.strided and not special and torch._C._has_storage(tensor)

@@ -32,7 +32,7 @@ class Use(torch.autograd.Function):
         return copy[0].detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None, None]:
         weight = ctx.source.weight
         weight.gradient.uses.discard(ctx)
         if gradient is None:
@@ -53,10 +53,10 @@ def _only_fills_grad(ctx: Any, parameter: Tensor, gradient: Tensor) -> bool:
     if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
         return False
     try:
-        return torch._C._will_engine_execute_node(ctx.next_functions[0][0])  # type: ignore[attr-defined]
+        return torch._C._will_engine_execute_node(ctx.next_functions[0][0])
     except RuntimeError:  # How it answers for an input of ``autograd.grad``.
         return False
 
 
-use: Callable[..., Tensor] = super(torch.autograd.function._SingleLevelFunction, Use).apply  # type: ignore[misc]
+use: Callable[..., Tensor] = super(torch.autograd.function._SingleLevelFunction, Use).apply
 """``Use.apply`` without the Python layers, which would take the parameter for one that needs uploading."""

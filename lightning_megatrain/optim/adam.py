@@ -78,8 +78,9 @@ class AdamUpdate:
 
     def apply(self) -> None:
         weights = [self._engine.weight_of(parameter) for parameter in self.parameters]
-        for weight in filter(None, weights):
-            weight.before_write()
+        for weight in weights:
+            if weight is not None:
+                weight.before_write()
         self._engine.workers.run(self._tasks)
         for weight, (gradient, state, mirror_written) in zip(weights, self._taken, strict=True):
             state["step"] += 1

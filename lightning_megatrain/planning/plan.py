@@ -80,8 +80,8 @@ def _device_refusal(config: MegaTrainConfig, block: BlockSize, fixed: int, resid
     more = "raise device_memory" if config.device_memory == budget else "free some device memory or use a larger device"
     if fixed + block.need <= budget:
         return (
-            f"resident_blocks={config.resident_blocks} keeps {format_size(resident)} of weights on the device, and with "
-            f"the running block that does not fit {limit}. Lower resident_blocks, or {more}."
+            f"resident_blocks={config.resident_blocks} keeps {format_size(resident)} of weights on the device, and "
+            f"with the running block that does not fit {limit}. Lower resident_blocks, or {more}."
         )
     if fixed > block.need:
         return (

@@ -82,12 +82,13 @@ class MegaTrainPrecision(_OnHost, Precision):  # type: ignore[misc]
     which checkpoints keep the loss scale.
 
     Args:
-        precision: Any of ``"32-true"``, ``"bf16-mixed"``, ``"16-mixed"``, ``"bf16-true"``, ``"16-true"``, ``"64-true"``.
+        precision: As for the Trainer: ``"32-true"``, ``"bf16-mixed"``,
+            ``"16-mixed"``, ``"bf16-true"``, ``"16-true"``, ``"64-true"``.
         scaler: A ``GradScaler`` of your own, for ``"16-mixed"``.
     """
 
     def __new__(cls, precision: str | int = "32-true", scaler: torch.amp.GradScaler | None = None) -> Any:
-        kinds = {"32-true": Precision, "64-true": DoublePrecision}
+        kinds: dict[str, Any] = {"32-true": Precision, "64-true": DoublePrecision}
         kinds |= dict.fromkeys(("bf16-mixed", "16-mixed"), MixedPrecision)
         kinds |= dict.fromkeys(("bf16-true", "16-true"), HalfPrecision)
         name = _convert_precision_to_unified_args(precision)  # type: ignore[arg-type]
@@ -96,7 +97,7 @@ class MegaTrainPrecision(_OnHost, Precision):  # type: ignore[misc]
         stock = kinds[name]
         arguments = {MixedPrecision: (name, "cuda", scaler), HalfPrecision: (name,)}.get(stock, ())
         plugin = stock(*arguments)
-        plugin.__class__ = _with_host(stock, cls if not hasattr(cls, "_converted_from") else MegaTrainPrecision)
+        plugin.__class__ = _with_host(stock)
         return plugin
 
     def __init__(self, precision: str | int = "32-true", scaler: torch.amp.GradScaler | None = None) -> None:
@@ -108,22 +109,22 @@ def on_host(plugin: Any) -> Any:
     if isinstance(plugin, _OnHost):
         return plugin
     converted = copy.copy(plugin)
-    converted.__class__ = _with_host(type(plugin))
+    converted.__class__ = _with_host(plugin.__class__)
     return converted
 
 
 @functools.cache
-def _with_host(kind: type, ours: type = MegaTrainPrecision) -> type:
+def _with_host(kind: type) -> Any:
     stock = next(base for base in kind.__mro__ if base.__module__.startswith(_NAMESPACES))
     if stock.__name__ not in _STOCK:
         raise ValueError(
-            f"megatrain cannot stream with the precision plugin {kind.__name__}, which keeps its own kind of weights on "
-            "the device. Use precision='bf16-mixed', '16-mixed', 'bf16-true' or '32-true'."
+            f"megatrain cannot stream with the precision plugin {kind.__name__}, which keeps its own kind of weights "
+            "on the device. Use precision='bf16-mixed', '16-mixed', 'bf16-true' or '32-true'."
         )
     if kind is not stock:
         bases: tuple[type, ...] = (kind, _with_host(stock))  # The user's overrides come first.
     else:
-        bases = (ours if issubclass(stock, Precision) else _OnHost, stock)
+        bases = (MegaTrainPrecision if issubclass(stock, Precision) else _OnHost, stock)
     return type(kind.__name__, bases, {"_converted_from": kind, "__qualname__": kind.__qualname__})
 
 

@@ -1,7 +1,6 @@
 """The strategy: where Lightning's loops meet the engine."""
 
 import contextlib
-import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -33,6 +32,7 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
     """All the behaviour. Each of Lightning's two namespaces needs it on a base class of its own."""
 
     strategy_name = "megatrain"
+    model: Any
     _namespace: Any
     _run: Run | None = None
     _summarised: weakref.ref[nn.Module] | None = None
@@ -87,8 +87,9 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
     @optimizers.setter
     def optimizers(self, optimizers: list[Optimizer]) -> None:
         self._namespace.strategies.Strategy.optimizers.fset(self, optimizers)
-        for optimizer in optimizers if self._run else ():
-            self._run.updater.take_over(optimizer)
+        if self._run is not None:
+            for optimizer in optimizers:
+                self._run.updater.take_over(optimizer)
 
     # Setup and teardown
 
@@ -219,7 +220,7 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
             optimizer.load_state_dict(state)
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | os.PathLike[str], **kwargs: Any) -> None:
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         if self._is_torn():
             if get_filesystem(str(filepath)).exists(str(filepath)):
                 refusal = (
@@ -230,7 +231,7 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
                 rank_zero_warn(refusal)  # An error inside ``on_exception`` would stop Lightning's teardown.
                 return
             rank_zero_warn(f"{_TORN} That is the state saved to {str(filepath)!r}.")
-        super().save_checkpoint(checkpoint, filepath, **kwargs)
+        super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def remove_checkpoint(self, filepath: Any) -> None:
         if not self._is_torn():
@@ -283,7 +284,7 @@ class MegaTrainStrategy(_MegaTrain, SingleDeviceStrategy):
         self.config = resolve_config(preset, config, given | unknown)
 
 
-class _StandaloneStrategy(_MegaTrain, pytorch_lightning.strategies.SingleDeviceStrategy):  # type: ignore[misc]
+class _StandaloneStrategy(_MegaTrain, pytorch_lightning.strategies.SingleDeviceStrategy):
     """What a :class:`MegaTrainStrategy` becomes once a ``pytorch_lightning`` Trainer has taken it."""
 
     _namespace = pytorch_lightning

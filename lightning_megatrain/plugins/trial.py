@@ -1,5 +1,6 @@
 """One timed training run, for the benchmark. It is meant to have a process to itself."""
 
+import itertools
 import logging
 import pkgutil
 import statistics
@@ -91,7 +92,7 @@ def run_trial(
     except (torch.OutOfMemoryError, MemoryError) as error:
         return result | {"error": "out of device memory" if isinstance(error, torch.OutOfMemoryError) else str(error)}
     times = task.times[WARM_UP_STEPS - 1 :]
-    step = statistics.median(after - before for before, after in zip(times, times[1:], strict=False))
+    step = statistics.median(after - before for before, after in itertools.pairwise(times))
     return result | {
         "tokens_per_second": setup.batch_size * setup.length / step,
         "peak_device_bytes": torch.accelerator.max_memory_reserved(device) if has_own_memory else None,

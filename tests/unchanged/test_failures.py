@@ -159,12 +159,13 @@ def test_half_a_step_is_reported_and_never_replaces_a_checkpoint(kind, where, mo
     assert_plain(module.net, expected.net)
     with pytest.raises(RuntimeError, match="will not replace"):
         trainer.save_checkpoint(tmp_path / "last.ckpt")
-    assert len(saved := list(tmp_path.iterdir())) >= 2
+    saved = list(tmp_path.iterdir())
+    assert len(saved) == 2
     for path in saved:
         assert_same(torch.load(path, weights_only=True)["state_dict"], expected.state_dict(), EXACT)
 
     module.optimizer = sgd if kind == "own code" else adamw
-    with pytest.warns(UserWarning, match="ModelCheckpoint"):
+    with pytest.warns(UserWarning, match="callbacks used to create the checkpoint"):
         (resumed := make_trainer(True, where)).fit(module, ckpt_path=tmp_path / "last.ckpt")
     resumed.save_checkpoint(tmp_path / "last.ckpt")
     assert torch.load(tmp_path / "last.ckpt", weights_only=True)["global_step"] == 4

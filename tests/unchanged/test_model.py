@@ -512,7 +512,7 @@ class Scale(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        x, weight = ctx.saved_tensors
+        weight = ctx.saved_tensors[1]
         return gradient * weight, (gradient * ctx.saved_tensors[0]).sum(0)
 
 
