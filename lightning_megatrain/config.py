@@ -57,7 +57,7 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | MegaTrainConfig
 def resolve_config(preset: str, config: ConfigSource | None, overrides: Mapping[str, Any]) -> MegaTrainConfig:
     """Later sources win: the defaults, the preset, ``config`` or else ``$MEGATRAIN_CONFIG``, then ``overrides``."""
     settings = dict(PRESETS[_choice("preset", preset, PRESETS)])
-    if config is None:
+    if config is None or config == "":
         config = os.environ.get(_ENVIRONMENT_VARIABLE, "").strip() or {}
     if isinstance(config, MegaTrainConfig):
         # A field that was left at its default says nothing, so it does not undo the preset.

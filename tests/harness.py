@@ -69,7 +69,10 @@ def cap_device(size):
 
 
 def peak_of(function):
-    base = allocated()
+    allocated()
+    probe = torch.ones(8, 8, device=_device)
+    torch.nn.functional.linear(probe, probe, probe[0]) @ probe  # cuBLAS takes its workspaces again.
+    base = torch.accelerator.memory_allocated()
     torch.accelerator.reset_peak_memory_stats()
     function()
     return torch.accelerator.max_memory_allocated() - base

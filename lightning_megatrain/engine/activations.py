@@ -94,10 +94,8 @@ class Activations:
             self.block = outer
             if recorder.tape is not None:
                 recorder.tape = None
-                for saved in recorder.frame.saved():  # A saved output and its node hold each other.
-                    assert saved.tensor is not None
-                    with as_host():
-                        saved.tensor = saved.tensor.detach()
+                with as_host():
+                    recorder.frame.detach()
 
     def _mode_for(self, block: Block, compiled: bool) -> str:
         # Under the user's own checkpointing a block recomputes itself: first under its hooks, then in backward.
@@ -120,7 +118,10 @@ class Activations:
 
     def _foreign_hooks(self) -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
         hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-        return None if hooks is None or hooks[0] == self._pack else hooks
+        return None if hooks is None or self.is_our_hook(hooks[0]) else hooks
+
+    def is_our_hook(self, pack: object) -> bool:
+        return pack == self._pack
 
     def _hooks(self) -> contextlib.AbstractContextManager[object]:
         if _under_transform():
@@ -214,4 +215,4 @@ class Activations:
 
 
 def _under_transform() -> bool:
-    return torch._C._are_functorch_transforms_active()
+    return torch._C._are_functorch_transforms_active() or not torch._C._autograd._saved_tensors_hooks_is_enabled()

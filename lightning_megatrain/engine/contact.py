@@ -7,7 +7,8 @@ read inside its block or anywhere else, ``weight.dtype`` never lies, and a write
 truth.
 
 - A view or a write stays on the host.
-- An op that also has a device operand runs on the device. So does one on weights alone, if it is part of a forward.
+- An op that also has a device operand, other than a scalar, runs on the device. So does one on weights alone, if it is
+  part of a forward.
 - Anything else runs on the host, and gives another host tensor.
 """
 
@@ -18,6 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..memory.arena import Purpose
 from ..memory.layout import is_dense
 from .activations import Activations
 from .evicted import restore
@@ -38,7 +40,7 @@ class Contact:
     def __init__(self, weights: Weights, prefetcher: Prefetcher, activations: Activations, receiver: Receiver) -> None:
         self.weights, self.device = weights, weights.link.device
         self._prefetcher, self._activations, self._receiver = prefetcher, activations, receiver
-        self.classes = HostClasses(self._handle, self.prepare, self._copied)
+        self.classes = HostClasses(self._handle, self.prepare, self._copied, self._returned)
         self.special: dict[str, Special] = {}
         """Functions that need more than the rules above, by name."""
         self.in_step = False
@@ -95,16 +97,22 @@ class Contact:
             hosts = [tensor for tensor in tensors if isinstance(tensor, HostTensor)]
             for tensor in hosts:
                 self.prepare(tensor)
-            meets_device = any(tensor.device.type == self.device.type for tensor in tensors)
-            if role is Role.LAYOUT or (role is Role.VIEW and not meets_device):
+            on_device = [tensor for tensor in tensors if tensor.device.type == self.device.type]
+            if role is Role.LAYOUT or (role is Role.VIEW and not _gathers(function, tensors[0], on_device)):
                 return self._disguise(function(*args, **kwargs), tensors)
-            if any(tensor.is_cpu for tensor in tensors_in(written_by(function, args, kwargs))):
+            written = list(tensors_in(written_by(function, args, kwargs)))
+            if any(tensor.is_cpu for tensor in written):
                 return self.on_host(function, args, kwargs)
-            if not meets_device and not self._is_part_of_forward(function, hosts):
-                return self.on_host(function, args, kwargs)
+            # A factor such as an EMA's decay is no reason to put every weight's result on the device.
+            only_factors = not self.in_block and all(t.dim() == 0 and not t.requires_grad for t in on_device)
+            if (not on_device or (only_factors and not written)) and not self._is_part_of_forward(function, hosts):
+                with contextlib.suppress(NotImplementedError):  # An op that only the device has.
+                    return self.on_host(function, args, kwargs)
         return self.on_device(function, args, kwargs)
 
     def _is_part_of_forward(self, function: Any, hosts: list[HostTensor]) -> bool:
+        if function in AUTOCAST and torch.is_autocast_enabled(self.device.type):
+            return True
         if not all(self.weights.behind(tensor) for tensor in hosts):
             return False
         if self.in_block:
@@ -194,10 +202,23 @@ class Contact:
         with torch.no_grad():
             return self._prefetcher.forward(source, recomputing=in_backward()).claim()
 
+    def _returned(self, tensor: Tensor, value: Tensor) -> None:
+        """A tensor that was moved to the CPU is being moved back to the device."""
+        with as_host():
+            tensor.data = self.weights.link.memory.empty_like(value, value.dtype, Purpose.WEIGHTS).copy_(value)
+        if weight := self.weights.of(tensor):
+            weight.refresh()
+
     def _copied(self, result: Tensor, original: Tensor) -> Tensor:
         if (weight := self.weights.of(original)) is not None:
             self.weights.adopt(result, f"a copy of {weight.name}")  # type: ignore[arg-type]
         return self.classes.disguise(result)
+
+
+def _gathers(function: Any, viewed: Tensor, on_device: list[Tensor]) -> bool:
+    """Whether a call that could give a view of a host tensor gives a copy, as indexing by a device tensor does."""
+    indexes = name_of(function) == "__getitem__"
+    return indexes and (not viewed.is_cpu or any(t.dim() or t.dtype is torch.bool for t in on_device))
 
 
 def _lies_within(view: Tensor, weight: Weight) -> bool:

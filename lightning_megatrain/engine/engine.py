@@ -1,6 +1,7 @@
 """The engine: attaches to a module for one run, and leaves it a plain module again."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,14 +20,17 @@ from .contact import Contact
 from .custom_functions import intercepted
 from .forward import watched
 from .host_tensor import HostTensor
-from .modes import as_host, in_backward
+from .modes import as_host, drop_abandoned_backward, in_backward
 from .prefetch import Prefetcher
 from .sizing import streams
 from .special import specials
+from .transforms import transforms_allowed
 from .weight import Weight
 from .weights import Weights
 
 _TRIM_EVERY = 2**25
+
+_leftovers: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
 
 class Engine:
@@ -39,6 +43,7 @@ class Engine:
         self._backward_is_running = False
         self.weights: Weights | None = None
         self._contact: Contact | None = None
+        self._module: nn.Module | None = None
         if cuda.shares_host_memory(device):
             self.memory = HostMemory(device, lambda: None)
         else:
@@ -55,7 +60,10 @@ class Engine:
     def attach(self, module: nn.Module, blocks: Sequence[Block]) -> None:
         if self.weights is not None:
             self._exit.enter_context(cuda.capped(self.device, self._plan.device_budget))
+            self._exit.enter_context(transforms_allowed(self.device, self._activations.is_our_hook))
+        self._module = module
         self.place(module)
+        self._take_back_leftovers()
         if self.weights is None and self._plan.activations != "recompute":
             return
         # Backward runs on the calling thread, so the engine needs no locks and an error or Ctrl-C ends it at once.
@@ -81,6 +89,20 @@ class Engine:
                         return_freed_memory()
             return_freed_memory()
         module.to(self.device)
+
+    def _take_back_leftovers(self) -> None:
+        """What an earlier run computed from the weights, such as a snapshot, can meet the device's batches again."""
+        if self._contact is not None and self._module is not None:
+            for tensor in _leftovers.pop(self._module, {}).values():
+                if not isinstance(tensor, HostTensor) and tensor.is_cpu:
+                    if isinstance(tensor, nn.Parameter):
+                        self._contact.weights.adopt(tensor, "a copy of a weight")
+                    self._contact.classes.disguise(tensor)
+
+    def share_state(self, tensor: Tensor) -> None:
+        """Let user code mix a tensor of optimizer state with device tensors. Call as host."""
+        if self._contact is not None and type(tensor) is Tensor and tensor.is_cpu and tensor.dim():
+            self._contact.classes.honest[id(tensor)] = self._contact.classes.disguise(tensor)
 
     def weight_of(self, parameter: Tensor) -> Weight | None:
         return None if self.weights is None else self.weights.of(parameter)
@@ -165,6 +187,8 @@ class Engine:
 
     def close(self) -> None:
         self.is_open = False
+        if self._backward_is_running:
+            drop_abandoned_backward()
         self._activations.close()
         self._prefetcher.release()
         self._exit.close()
@@ -172,13 +196,20 @@ class Engine:
     def _release_weights(self) -> None:
         assert self.weights is not None and self._contact is not None
         with contextlib.ExitStack() as stack:
-            stack.callback(self._contact.classes.close)
+            stack.callback(self._drop_disguises)
             stack.callback(self.weights.close)
             for weight in self.weights:
                 with as_host():
                     hooks = weight.parameter._backward_hooks or {}
                 hooks.update({key: hook.inner for key, hook in hooks.items() if isinstance(hook, _HookOnHost)})
                 weight.gradient.close()
+
+    def _drop_disguises(self) -> None:
+        assert self._contact is not None
+        tensors = self._contact.classes.close()
+        if self._module is not None:
+            _leftovers[self._module] = weakref.WeakValueDictionary({id(tensor): tensor for tensor in tensors})
+        self._module = None
 
 
 class _HookOnHost:

@@ -51,6 +51,13 @@ class _Watched:
         return copy.deepcopy(self.__wrapped__, memo)
 
 
+def _is_opaque(module: torch.nn.Module) -> bool:
+    """Whether its ops bypass ``__torch_function__``, because it is compiled or scripted."""
+    if isinstance(module, torch.jit.ScriptModule) or module._compiled_call_impl is not None:
+        return True
+    return hasattr(module, "_orig_mod") or hasattr(module.forward, "_torchdynamo_orig_callable")
+
+
 def _unwrap(attributes: dict[str, Any], name: str, had_own: bool) -> dict[str, Any]:
     attributes.pop("__getstate__", None)
     if isinstance(wrapper := attributes.get(name), _Watched):
@@ -70,7 +77,7 @@ def watched(block: Block, run: Run) -> Iterator[None]:
     """Have each call of the block go through ``run``. A compiled block is wrapped outside what is compiled."""
     attributes = vars(block.module)
     name = "forward" if attributes.get("_compiled_call_impl") is None else "_compiled_call_impl"
-    opaque = name != "forward" or hasattr(block.module, "_orig_mod") or isinstance(block.module, torch.jit.ScriptModule)
+    opaque = any(map(_is_opaque, block.module.modules()))
     had_own = name in attributes
     attributes[name] = _Watched(block, getattr(block.module, name), run, opaque)
     attributes["__getstate__"] = functools.partial(_plain_state, block.module, name, had_own)  # Copies are plain.

@@ -39,8 +39,15 @@ class Frame:
         needs = (reference() for reference in self._needs)
         return [need for need in needs if isinstance(need, Saved) and need.view is None]
 
+    def detach(self) -> None:
+        """A saved output and its node hold each other, in a cycle that the garbage collector cannot see."""
+        for saved in self.saved():
+            if saved.tensor is not None and saved.tensor.grad_fn is not None:
+                saved.tensor = saved.tensor.detach()
+
     def trim(self) -> None:
         """Keep only what a backward will have to fetch for."""
+        self.detach()
         self._needs = [reference for reference in self._needs if (need := reference()) is not None and need.inputs]
 
     def pending(self, backward: int) -> Iterator[Sequence[Fetchable]]:

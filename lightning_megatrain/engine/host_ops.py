@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .nested import map_tensors
+from .nested import map_tensors, tensors_in
 from .ops import facts_of
 from .weights import Weights
 
@@ -28,11 +28,14 @@ class OnHost(TorchDispatchMode):
         for tensor in written:
             if tensor.is_cpu and (weight := self._weights.behind(tensor)):
                 weight.before_write()
-        # A copy crosses the link by itself, and an explicit device is the user's wish.
-        if facts.is_view or op is torch.ops.aten.copy_.default or _names_device(kwargs):
+        if op is torch.ops.aten.copy_.default:  # Never ``non_blocking``: no stream orders the host's next read.
+            return op(*args[:2])
+        if facts.is_view or _names_device(kwargs):
             return op(*args, **kwargs)
-        generator = kwargs.get("generator")
-        random = facts.is_random and (generator is None or generator.device.type != "cpu")
+        generator, operands = kwargs.get("generator"), list(tensors_in((args, kwargs)))
+        random = facts.is_random and (bool(operands) if generator is None else generator.device.type != "cpu")
+        if not random and len({tensor.device for tensor in operands}) <= 1:
+            return op(*args, **kwargs)
         place = self._weights.link.device if random else torch.device("cpu")
         moved: dict[int, Tensor] = {}
 

@@ -8,11 +8,12 @@ use of them goes through :class:`~.contact.Contact`.
 import copy
 import weakref
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
 
+from .functions import name_of
 from .modes import as_host
 
 Handler = Callable[[Any, Any, Any], Any]
@@ -27,55 +28,98 @@ class HostTensor(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return cls._classes.handle(function, args, kwargs or {})
 
-    def _as_plain(self) -> Tensor:
-        """A plain twin over the same memory."""
-        self._classes.prepare(self)
-        with as_host():
-            twin = torch.Tensor._make_subclass(self._plain, self.detach(), self.requires_grad)
-        vars(twin).update(vars(self))
-        return twin
-
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._as_plain().__reduce_ex__(protocol)
+        return _plain_twin(self).__reduce_ex__(protocol)
 
     def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
-        return repr(self._as_plain())
+        return repr(_plain_twin(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        twin = self._as_plain()
+        twin = _plain_twin(self)
         with as_host():
             result = memo[id(self)] = copy.deepcopy(twin, memo)
         return self._classes.copied(result, self)
+
+
+class Parked(Tensor):
+    """A host tensor that user code has moved to the CPU. It is a CPU tensor until it is moved back."""
+
+    _classes: ClassVar["HostClasses"]
+    _plain: ClassVar[type[Tensor]]
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = name_of(function)
+        if name == "data=" and not args[1].is_cpu:
+            cls._classes.returned(*args)
+            args[0].__class__ = cls._classes.subclass(HostTensor, cls._plain)
+            return None
+        if any(issubclass(kind, HostTensor) for kind in types):
+            return NotImplemented
+        result = _as_plain_tensors(function, args, kwargs or {})
+        return cls._classes.park(result) if name == "grad" and isinstance(result, Tensor) else result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _plain_twin(self).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return copy.deepcopy(_plain_twin(self), memo)
+
+
+def _plain_twin(tensor: HostTensor | Parked) -> Tensor:
+    """A plain tensor over the same memory."""
+    tensor._classes.prepare(tensor)
+    with as_host():
+        twin = torch.Tensor._make_subclass(tensor._plain, tensor.detach(), tensor.requires_grad)
+    vars(twin).update(vars(tensor))
+    return twin
 
 
 class HostClasses:
     """One engine's subclasses, and the tensors that have them."""
 
     def __init__(
-        self, handle: Handler, prepare: Callable[[Tensor], None], copied: Callable[[Tensor, Tensor], Tensor]
+        self,
+        handle: Handler,
+        prepare: Callable[[Tensor], None],
+        copied: Callable[[Tensor, Tensor], Tensor],
+        returned: Callable[[Tensor, Tensor], None],
     ) -> None:
         """``prepare`` is called before a tensor's values are read directly, and ``copied`` with each deep copy."""
-        self.handle, self.prepare, self.copied = handle, prepare, copied
-        self._classes: dict[type, type[HostTensor]] = {}
-        self._tensors: weakref.WeakValueDictionary[int, HostTensor] = weakref.WeakValueDictionary()
+        self.handle, self.prepare, self.copied, self.returned = handle, prepare, copied, returned
+        self._classes: dict[tuple[type, type], Any] = {}
+        self._tensors: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.honest: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        """Those that can meet device tensors, but say that they are on the CPU: the optimizer's state."""
+
+    def subclass(self, ours: type, plain: type) -> Any:
+        if (ours, plain) not in self._classes:
+            bases, metaclass = (ours,) if plain is Tensor else (ours, plain), cast(Any, type(plain))
+            self._classes[ours, plain] = metaclass(plain.__name__, bases, {"_classes": self, "_plain": plain})
+        return self._classes[ours, plain]
 
     def disguise(self, tensor: Tensor) -> Tensor:
-        plain = type(tensor)
         if not isinstance(tensor, HostTensor) and can_disguise(tensor):
-            if plain not in self._classes:
-                bases = (HostTensor,) if plain is Tensor else (HostTensor, plain)
-                metaclass: Any = type(plain)
-                self._classes[plain] = metaclass(plain.__name__, bases, {"_classes": self, "_plain": plain})
-            tensor.__class__ = self._classes[plain]
-            self._tensors[id(tensor)] = tensor  # type: ignore[assignment]
+            tensor.__class__ = self.subclass(HostTensor, type(tensor))
+            self._tensors[id(tensor)] = tensor
         return tensor
 
-    def close(self) -> None:
-        for tensor in list(self._tensors.values()):
+    def park(self, tensor: Tensor) -> Tensor:
+        tensor.__class__ = self.subclass(Parked, getattr(tensor, "_plain", type(tensor)))
+        self._tensors[id(tensor)] = tensor
+        return tensor
+
+    def close(self) -> list[Tensor]:
+        """Make every tensor plain. Returns those that plain Lightning would have left on the device."""
+        tensors = list(self._tensors.values())
+        passing = [tensor for tensor in tensors if isinstance(tensor, HostTensor) and id(tensor) not in self.honest]
+        for tensor in tensors:
             # ``nn.Parameter(host_tensor)`` only sets a flag on a tensor subclass.
-            tensor.__class__ = nn.Parameter if vars(tensor).pop("_is_param", False) else tensor._plain  # type: ignore[assignment]
+            tensor.__class__ = nn.Parameter if vars(tensor).pop("_is_param", False) else tensor._plain
         self._tensors.clear()
         self.handle, self.prepare, self.copied = _as_plain_tensors, lambda _: None, lambda result, _: result
+        return passing
 
 
 def can_disguise(tensor: Tensor) -> bool:

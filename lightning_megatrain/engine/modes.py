@@ -23,3 +23,12 @@ def graph_is_retained() -> bool:
 def under_compile() -> bool:
     """Whether the caller runs, uncompiled, somewhere below a ``torch.compile`` call."""
     return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+
+
+def drop_abandoned_backward() -> None:
+    """Free the gradients that a failed backward left in this thread's queue, by running one that goes last in it."""
+    with torch.inference_mode(False), torch.enable_grad():
+        first = torch.zeros((), device="cpu", requires_grad=True).clone()
+        assert first.grad_fn is not None
+        first.grad_fn._set_sequence_nr(0)  # type: ignore[attr-defined]
+        first.backward()

@@ -22,6 +22,8 @@ class OpFacts:
     is_uninitialised: bool = False
     is_replayable: bool = False
     shape_depends_on_data: bool = False
+    only_writes: bool = False
+    """It returns no new tensor."""
     writes: tuple[tuple[int, str], ...] = ()
     """The position and name of each argument that it writes to."""
 
@@ -48,5 +50,6 @@ def facts_of(op: Any) -> OpFacts:
         is_uninitialised=name in _UNINITIALISED,
         is_replayable=not resizes and name not in _KEEPS_HIDDEN_STATE and "c10d" not in op.namespace,
         shape_depends_on_data=torch.Tag.dynamic_output_shape in op.tags,
+        only_writes=all(result.alias_info for result in op._schema.returns),
         writes=writes,
     )

@@ -13,17 +13,26 @@ from .ops import OpFacts
 from .prefetch import Fetchable
 from .stash import View
 
+_VMAP = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("VmapMode")).add(torch._C.DispatchKey.FuncTorchVmapMode)
+
 
 class Made:
     """A storage that an op on the tape made."""
 
-    __slots__ = ("is_result", "nbytes", "unwritten")
+    __slots__ = ("is_result", "nbytes", "offset", "strides", "unwritten")
 
-    def __init__(self, nbytes: int, is_result: bool, unwritten: bool) -> None:
-        self.nbytes = nbytes
+    def __init__(self, output: Tensor, nbytes: int, is_result: bool, unwritten: bool) -> None:
+        self.nbytes, self.strides, self.offset = nbytes, output.stride(), output.storage_offset()
         self.is_result = is_result
         """False for an op's further outputs: statistics and workspaces, which may hold uninitialised padding."""
         self.unwritten = unwritten
+
+    def laid_out(self, output: Tensor) -> Tensor:
+        """A replayed output in the recorded layout. A backend flag that has changed since can give it another."""
+        if output.stride() == self.strides and output.storage_offset() == self.offset:
+            return output
+        memory = output.new_empty(self.nbytes // output.itemsize)
+        return memory.as_strided(output.shape, self.strides, self.offset).copy_(output)
 
 
 @dataclass(slots=True)
@@ -113,7 +122,7 @@ class Program:
                 if made is not None:
                     if poison and step.facts.is_uninitialised:
                         tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
-                    memory[made] = tensor
+                    memory[made] = made.laid_out(tensor)
             del args, kwargs, result
             for base in spared:
                 del memory[base]
@@ -129,7 +138,8 @@ class Program:
         default = torch.get_default_dtype()
         torch.set_default_dtype(self._default_dtype)
         try:
-            with torch.no_grad(), torch._C._DisableAutocast():
+            # A batched backward runs under vmap, which would refuse the random ops.
+            with torch.no_grad(), torch._C._DisableAutocast(), torch._C._ExcludeDispatchKeyGuard(_VMAP):
                 yield
         finally:
             torch.set_default_dtype(default)

@@ -28,14 +28,17 @@ def specials(contact: Contact) -> dict[str, Special]:
         "is_cpu": False,
         f"is_{device.type}": True,
     }
+    answers: dict[str, Special] = {name: functools.partial(_answer, contact, fact) for name, fact in facts.items()}
     # cuDNN would re-point an RNN's weights into a buffer of its own. Without that, it packs them on each call.
-    facts |= {"_cudnn_rnn_flatten_weight": None, "record_stream": None}
-    answers: dict[str, Special] = {name: functools.partial(_answer, fact) for name, fact in facts.items()}
+    answers |= dict.fromkeys(("_cudnn_rnn_flatten_weight", "record_stream"), lambda *call: None)
     return answers | {name: functools.partial(handler, contact) for name, handler in _HANDLERS.items()}
 
 
-def _answer(fact: object, *call: object) -> object:
-    return fact
+def _answer(contact: Contact, fact: object, function: Any, args: Any, kwargs: dict[str, Any]) -> object:
+    if id(args[0]) not in contact.classes.honest:
+        return fact
+    with as_host():
+        return function(*args, **kwargs)
 
 
 def _handles(*names: str) -> Callable[[Handler], Handler]:
@@ -119,10 +122,17 @@ def _set_data(contact: Contact, function: Any, args: Any, kwargs: dict[str, Any]
     if value is tensor:
         return
     contact.prepare(value)
+    weight, leaves = contact.weights.of(tensor), not isinstance(value, HostTensor) and value.is_cpu
+    if leaves:  # What ``module.cpu()`` does.
+        contact.prepare(tensor)
+        if weight is not None and not weight.gradient.spent:
+            weight.gradient.settle()
     with as_host():
         tensor.data = value.cpu() if isinstance(tensor, HostTensor) else value.to(contact.device)
-    if weight := contact.weights.of(tensor):
+    if weight is not None:
         weight.refresh()
+    if leaves:
+        contact.classes.park(tensor)
 
 
 @_handles("grad", "_grad")

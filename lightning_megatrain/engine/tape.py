@@ -59,6 +59,10 @@ class Tape(TorchDispatchMode):
             generator = next((a for a in (*args, *kwargs.values()) if isinstance(a, torch.Generator)), None)
             step.random = RandomState(self._device, generator)
         written = [tensor for tensor in facts.written(args, kwargs) if self._follows(tensor)] if facts.writes else []
+        if written and facts.only_writes and not any(tensor.untyped_storage() in self._made for tensor in written):
+            for tensor in written:  # No replay will need this op, so its arguments need no copy.
+                self._outside.forget(tensor.untyped_storage())
+            return op(*args, **kwargs)
         if written:  # The arguments must be described before they change.
             self._describe(step, args, kwargs, written)
         result = op(*args, **kwargs)
@@ -69,11 +73,11 @@ class Tape(TorchDispatchMode):
             if not any(storage is not None for storage in fresh):
                 return result
             self._describe(step, args, kwargs, written)
-        for position, storage in enumerate(fresh):
+        for position, (output, storage) in enumerate(zip(tensors_in(result), fresh, strict=True)):
             made = None
             if storage is not None:
                 size = storage.nbytes()
-                made = self._made[storage] = Made(size, position == 0, facts.is_uninitialised and size > 0)
+                made = self._made[storage] = Made(output, size, position == 0, facts.is_uninitialised and size > 0)
             step.outputs.append(made)
         self._steps.append(step)
         self.ops.add(facts)

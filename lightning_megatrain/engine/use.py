@@ -40,7 +40,8 @@ class Use(torch.autograd.Function):
         with as_host(), off_tape():
             if ctx.engine.is_open and _only_fills_grad(ctx, weight.parameter, gradient):
                 if weight.parameter.requires_grad:
-                    ctx.engine.receive(weight, gradient)
+                    # An addition hands one gradient to both operands, and some kernels' backwards write to theirs.
+                    ctx.engine.receive(weight, gradient if ctx.source.is_mirror else gradient.clone())
                 return None, None, None, None
             ctx.engine.expose(weight)
             return gradient.cpu().to(weight.host.dtype), None, None, None

@@ -127,6 +127,14 @@ class Weight:
             source.forget()
         self.mirror, self._mirror_is_current, self.resident, self.block = None, False, False, None
 
+    def leave_arena(self) -> None:
+        """Move back to private memory, where a forked process's writes stay its own."""
+        self.refresh()
+        if self.weights.link.memory.owns(self.host):
+            with as_host(), torch.inference_mode(False):
+                self.host = self.parameter.data = self.host.clone()
+                self._stamp = _stamp(self.parameter)
+
 
 def _stamp(parameter: Tensor) -> tuple[int, int, torch.dtype, torch.Size, tuple[int, ...]]:
     return parameter._version, parameter.data_ptr(), parameter.dtype, parameter.shape, parameter.stride()

@@ -68,7 +68,10 @@ class Weights:
         return source
 
     def close(self) -> None:
-        for weight, finalizer in list(self._by_id.values()):
-            finalizer.detach()
-            weight.close()
+        entries = [(weight, finalizer.detach()) for weight, finalizer in list(self._by_id.values())]
         self._by_id.clear()
+        for weight, _ in entries:
+            weight.close()
+        for weight, alive in entries:
+            if alive:
+                weight.leave_arena()

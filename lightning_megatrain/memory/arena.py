@@ -8,6 +8,7 @@ Every tensor has a storage of its own over its part of the arena. Saving one the
 arena is unmapped when the last of its tensors is gone.
 """
 
+import contextlib
 import functools
 import mmap
 import os
@@ -125,15 +126,18 @@ class HostMemory:
 
     def _unregister(self, address: int) -> None:
         if os.getpid() == self._process:  # A forked worker must not touch the device.
-            self._drain()
-            cuda.unregister(self._device, address)
+            try:
+                self._drain()
+            finally:
+                cuda.unregister(self._device, address)
 
     def close(self) -> None:
         """Unpin everything. Tensors that are still in use stay valid."""
-        for arena in list(self._registered):
-            arena.unpin()
-        self._open.clear()
-        self._arenas.clear()
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._open.clear)
+            stack.callback(self._arenas.clear)
+            for arena in list(self._registered):
+                stack.callback(arena.unpin)
 
 
 class Pool:

@@ -7,6 +7,7 @@ the engine holds, however far the host runs ahead, and ``record_stream`` (which 
 catches up) is not needed. A view of a weight that outlives its block simply keeps its slot alive.
 """
 
+import contextlib
 import functools
 from collections import deque
 from collections.abc import Callable
@@ -150,12 +151,12 @@ class Link:
         torch.accelerator.synchronize(self.device)
 
     def close(self) -> None:
-        self.retire()
-        for name in ("_up_ring", "_down_ring"):
-            if ring := vars(self).pop(name, None):
-                ring.finish()
-        self.pool.clear()
-        self.memory.close()
+        with contextlib.closing(self.memory):
+            self.retire()
+            for name in ("_up_ring", "_down_ring"):
+                if ring := vars(self).pop(name, None):
+                    ring.finish()
+            self.pool.clear()
 
 
 class Download:

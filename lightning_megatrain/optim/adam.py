@@ -22,10 +22,13 @@ def is_stock_adam(optimizer: Optimizer) -> bool:
     kind = type(optimizer)
     if not issubclass(kind, Adam) or inspect.unwrap(kind.step) is not inspect.unwrap(Adam.step):
         return False
-    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    return kind._init_group is Adam._init_group and not any(
-        (*hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks)
-    )
+    return kind._init_group is Adam._init_group and not has_step_hooks(optimizer)
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    # A wrapper around another optimizer may not have called ``Optimizer.__init__``.
+    own = any(getattr(optimizer, f"_optimizer_step_{when}_hooks", None) for when in ("pre", "post"))
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
 
 class AdamUpdate:

@@ -9,12 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..engine.engine import Engine
+from ..engine.host_ops import OnHost
 from ..engine.modes import as_host, as_user
+from ..engine.nested import tensors_in
 from ..engine.weight import Weight
 from . import gradients
-from .adam import AdamUpdate, is_stock_adam
+from .adam import AdamUpdate, has_step_hooks, is_stock_adam
 from .interrupts import DeferredInterrupt
 
 _DEVICE_ONLY = ("apex.", "bitsandbytes.", "deepspeed.ops.adam.fused_adam", "transformer_engine.")
@@ -83,12 +86,15 @@ class Updater:
         uses_kernel = is_stock_adam(optimizer)
         set_aside: list[tuple[Tensor, Tensor | None]] = []
         interrupt = DeferredInterrupt()
+        # The user's own code may bring in device tensors, such as the loss, and may draw random numbers.
+        weights = self._engine.weights
+        mixes = OnHost(weights) if weights is not None and not uses_kernel and _runs_user_code(optimizer) else None
 
         def evaluate() -> Any:
             loss = None
             if closure is not None:
                 self._announce_writes(self._weights(optimizer) if self.is_torn else [])
-                with as_user():
+                with as_user(), _disable_current_modes() if mixes else contextlib.nullcontext():
                     loss = closure()
             interrupt.defer()
             update = AdamUpdate(self._engine, optimizer) if uses_kernel else None
@@ -109,10 +115,12 @@ class Updater:
                     result = step(*args, closure=evaluate, **kwargs)
                 elif closure is None:
                     evaluate()
-                    result = step(*args, **kwargs)
+                    with mixes or contextlib.nullcontext():
+                        result = step(*args, **kwargs)
                 else:
                     self._hand_over(self._weights(optimizer))
-                    result = step(evaluate, *args, **kwargs) if args else step(closure=evaluate, **kwargs)
+                    with mixes or contextlib.nullcontext():
+                        result = step(evaluate, *args, **kwargs) if args else step(closure=evaluate, **kwargs)
                 self.is_torn = False
             finally:
                 self.is_torn |= was_torn
@@ -121,8 +129,10 @@ class Updater:
                 if not uses_kernel:  # It may have written through ``.data``, or with a fused kernel.
                     self._announce_writes(self._weights(optimizer))
             self._mark_spent(optimizer)
-            if self._engine.weights is not None:
-                self._engine.weights.policy.updates += 1
+            if weights is not None:
+                weights.policy.updates += 1
+                for tensor in tensors_in(list(optimizer.state.values())):
+                    self._engine.share_state(tensor)
         return result
 
     def _weights(self, optimizer: Optimizer) -> list[Weight]:
@@ -160,6 +170,10 @@ class Updater:
     def close(self) -> None:
         self._exit.close()
         self._taken.clear()
+
+
+def _runs_user_code(optimizer: Optimizer) -> bool:
+    return has_step_hooks(optimizer) or not type(optimizer).__module__.startswith("torch.optim.")
 
 
 def _refuse_device_only(optimizer: Optimizer) -> None:

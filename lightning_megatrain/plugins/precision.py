@@ -28,7 +28,7 @@ class _OnHost:
         if hasattr(self, "scaler"):
             self.device = device.type
             self.scaler: torch.amp.GradScaler | None
-            if self.scaler is not None and self.scaler._device != device.type:
+            if self.scaler is not None and torch.device(self.scaler._device).type != device.type:
                 self.scaler = torch.amp.GradScaler(device.type)
 
     def clip_gradients(

@@ -72,8 +72,8 @@ def run_trial(
     warnings.simplefilter("ignore")
     try:
         device = _trainer(setup, 1, MegaTrainStrategy()).strategy.root_device
-    except (MisconfigurationException, AttributeError) as error:
-        raise ValueError(str(error)) from None
+    except (MisconfigurationException, AttributeError, TypeError) as error:
+        raise ValueError(f"Cannot use --accelerator {setup.accelerator}: {error}") from None
 
     def train(build: Callable[[], nn.Module], steps: int, shape: tuple[int, int], vocabulary: int) -> _Task:
         torch.manual_seed(0)

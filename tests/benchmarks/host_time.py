@@ -3,10 +3,9 @@
 import argparse
 import time
 
+import harness
 import lightning as L
 import torch
-
-import harness
 from architectures import ModelTask, llama, text
 
 DEPTHS, STEPS = (4, 20), 25

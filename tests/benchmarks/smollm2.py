@@ -61,7 +61,9 @@ def main():
     print(f"held-out loss: {before:.4f} -> {after:.4f} after {arguments.steps} steps")
     for step, losses in enumerate(zip(plain, control, ours, strict=False), 1):
         print("step {}: plain {:.6f}, plain with an fp64 norm {:.6f}, megatrain {:.6f}".format(step, *losses))
-    torch.testing.assert_close(ours[: len(plain)], plain, rtol=2**-8, atol=0)  # One rounding of bf16.
+    # Adam's first update does not depend on the gradient's scale, so the norm first shows in the third loss.
+    torch.testing.assert_close(ours[:2], plain[:2], rtol=1e-5, atol=0)
+    torch.testing.assert_close(ours[: len(control)], control, rtol=1e-5, atol=0)
     assert after < before
 
 

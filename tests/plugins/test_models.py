@@ -1,8 +1,9 @@
 """Real architectures train as they do under plain Lightning."""
 
 import pytest
+import torch
 from architectures import CORE, ModelTask
-from harness import EXACT, TO_16_BIT_ROUNDING, Validated, both_ways, sgd
+from harness import EXACT, TO_16_BIT_ROUNDING, Validated, both_ways, sgd, train
 
 
 class ValidatedModel(Validated, ModelTask):
@@ -38,6 +39,15 @@ def test_adamw_with_accumulation_and_clipping(name, precision, training):
 @pytest.mark.parametrize("name", CORE)
 def test_streaming_changes_no_bit_of_a_gradient(name, precision):
     both_ways(builder(name, True, optimizer=sgd), precision=precision, tolerance=EXACT)
+
+
+@pytest.mark.streaming
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_no_block_falls_back_with_the_kernels_that_users_run(name, request):
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(deterministic, warn_only=True))
+    notes = train(builder(name, True), True, precision="bf16-mixed", deterministic=False).module.notes
+    assert torch.stack(notes).isfinite().all()
 
 
 @pytest.mark.parametrize("activations", ["auto", "recompute"])

@@ -52,6 +52,12 @@ def test_the_precision_plugin_can_be_passed(where):
     assert_same(actual, expected, EXACT)
 
 
+@pytest.mark.streaming
+def test_a_users_scaler_is_kept():
+    plugin = MegaTrainPrecision("16-mixed", torch.amp.GradScaler(str(harness.device()), init_scale=4))
+    assert train(Task, True, plugins=[plugin]).trainer.precision_plugin.scaler.get_scale() == 4
+
+
 class HalvesTheLimit(MixedPrecision):
     def clip_grad_by_norm(self, optimizer, clip_val):
         super().clip_grad_by_norm(optimizer, clip_val / 2)

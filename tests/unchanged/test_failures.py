@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 import signal
 
 import harness
@@ -182,6 +183,17 @@ def test_an_error_that_user_code_catches_does_not_spoil_the_next_step(where):
             return super().training_step(batch, batch_idx)
 
     harness.both_ways(Retries, where)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_process_cannot_change_the_trained_weights(where):
+    weight = train(Task, True, where).module.net[0].up.weight.detach().numpy()
+    before = weight.copy()
+    if (child := os.fork()) == 0:
+        weight.fill(0)
+        os._exit(0)
+    os.waitpid(child, 0)
+    assert (weight == before).all()
 
 
 @pytest.mark.streaming

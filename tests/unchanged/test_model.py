@@ -200,6 +200,13 @@ class WritesBetweenSteps(Task):
 
 
 @case
+class CopiesWithoutBlocking(Task):
+    def on_train_batch_start(self, batch, batch_idx):
+        for p in self.parameters():
+            p.data.copy_(torch.randn(p.shape, device=self.device) / 8, non_blocking=True)
+
+
+@case
 class WritesThroughAnOldAlias(Task):
     def on_train_start(self):
         self.aliases = [p.data for p in self.parameters()]
@@ -532,6 +539,48 @@ class CustomFunctions(Task):
         return scale(self.net(x), self.net[0].norm.weight)
 
 
+class OverwritesItsGradient(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 2)
+    backward = staticmethod(lambda ctx, gradient: gradient.mul_(2))
+
+
+@case
+class SharesAGradientWithAKernelThatWritesToIt(Task):
+    def __init__(self):
+        super().__init__()
+        self.position = nn.Parameter(torch.randn(24, 16))
+
+    def forward(self, x):
+        return (OverwritesItsGradient.apply(self.net(x)) + self.position).tanh()
+
+
+@torch.library.custom_op("tests::layout_by_flag", mutates_args=())
+def layout_by_flag(x: torch.Tensor) -> torch.Tensor:
+    """As a convolution's layout depends on whether cuDNN is on."""
+    return (
+        x.clone()
+        if torch.backends.cudnn.enabled
+        else torch.empty_like(x.T, memory_format=torch.contiguous_format).T.copy_(x)
+    )
+
+
+layout_by_flag.register_autograd(lambda ctx, gradient: gradient)
+
+
+@case
+class ChangesABackendFlagForItsForward(Task):
+    class Flagged(Layer):
+        def forward(self, x):
+            return super().forward(layout_by_flag(x).sin())
+
+    def __init__(self):
+        super().__init__(stack(self.Flagged))
+
+    def forward(self, x):
+        with torch.backends.cudnn.flags(enabled=False, allow_tf32=False):
+            return self.net(x)
+
+
 @case
 class OwnSavedTensorHooks(Task):
     def forward(self, x):
@@ -577,6 +626,21 @@ def test_no_block_runs_three_times(reentrant):
         return simdevice.counters().flops
 
     assert flops(True) <= flops(False)
+
+
+@pytest.mark.streaming
+def test_writes_to_a_buffer_cost_no_copies():
+    class Accumulates(Layer):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("queue", torch.zeros(2**18))
+
+        def forward(self, x):
+            for _ in range(20):
+                self.queue.add_(1)
+            return super().forward(x)
+
+    assert harness.peak_of(lambda: harness.make_trainer(True).fit(Task(stack(Accumulates)))) < 3.5 * 2**20
 
 
 def raw(tensor):
