@@ -19,10 +19,16 @@ from .gradients import Collected, collect
 
 def is_stock_adam(optimizer: Optimizer) -> bool:
     """Whether the kernel would do just what ``optimizer.step`` does, with no hook to watch it."""
-    kind = type(optimizer)
-    if not issubclass(kind, Adam) or inspect.unwrap(kind.step) is not inspect.unwrap(Adam.step):
-        return False
-    return kind._init_group is Adam._init_group and not has_step_hooks(optimizer)
+    return steps_as(optimizer, Adam) and not has_step_hooks(optimizer)
+
+
+def steps_as(optimizer: Optimizer, stock: type[Optimizer]) -> bool:
+    """Whether it inherits the stock class's step. The profiler and ``torch.compile`` wrap that on each subclass."""
+    return isinstance(optimizer, stock) and all(
+        inspect.unwrap(getattr(type(optimizer), name)) is inspect.unwrap(getattr(stock, name))
+        for name in ("step", "_init_group")
+        if hasattr(stock, name)
+    )
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:

@@ -8,6 +8,7 @@ from harness import TO_16_BIT_ROUNDING, Task, both_ways, make_trainer
 
 from lightning_megatrain.memory.workers import Workers
 from lightning_megatrain.optim import adam
+from lightning_megatrain.optim.adam import is_stock_adam
 from lightning_megatrain.optim.adam_kernel import AdamScalars, adam_tasks, adam_twin
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -86,3 +87,8 @@ def test_16_bit_gradients_reach_the_kernel_as_they_are(monkeypatch):
 def test_an_optimizer_that_needs_the_device_is_refused():
     with pytest.raises(ValueError, match="Pass capturable=False"):
         make_trainer(True).fit(Task(optimizer=optimizer(torch.optim.AdamW, capturable=True)))
+
+
+def test_the_kernel_still_takes_adamw_after_anything_was_compiled():
+    torch.compile(torch.sin, backend="eager")(torch.ones(1))
+    assert is_stock_adam(torch.optim.AdamW([torch.ones(1, requires_grad=True)]))

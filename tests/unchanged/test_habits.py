@@ -214,7 +214,7 @@ def CompiledForwardMethods():
 
 @pytest.mark.parametrize("name", CASES)
 def test_matches_plain_lightning(name, where):
-    both_ways(CASES[name], where, num_sanity_val_steps=0)
+    both_ways(CASES[name], where, limit_val_batches=0)
 
 
 class KeepsAnAnchor(Habit):
