@@ -215,4 +215,5 @@ class Activations:
 
 
 def _under_transform() -> bool:
-    return torch._C._are_functorch_transforms_active() or not torch._C._autograd._saved_tensors_hooks_is_enabled()
+    hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+    return torch._C._are_functorch_transforms_active() or not hooks_allowed

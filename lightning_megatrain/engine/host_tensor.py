@@ -113,7 +113,7 @@ class HostClasses:
     def close(self) -> list[Tensor]:
         """Make every tensor plain. Returns those that plain Lightning would have left on the device."""
         tensors = list(self._tensors.values())
-        passing = [tensor for tensor in tensors if isinstance(tensor, HostTensor) and id(tensor) not in self.honest]
+        passing: list[Tensor] = [t for t in tensors if isinstance(t, HostTensor) and id(t) not in self.honest]
         for tensor in tensors:
             # ``nn.Parameter(host_tensor)`` only sets a flag on a tensor subclass.
             tensor.__class__ = nn.Parameter if vars(tensor).pop("_is_param", False) else tensor._plain
