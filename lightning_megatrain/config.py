@@ -15,9 +15,22 @@ from omegaconf.errors import OmegaConfBaseException
 from .memory.sizes import parse_size
 
 AUTO = "auto"
-PRESETS: dict[str, dict[str, Any]] = {"exact": {}}
+PRESETS: dict[str, dict[str, Any]] = {
+    "exact": {},
+    "8bit": {"weights": "bf16", "state": "int8"},
+    "muon": {"optimizer": "muon"},
+    "lean": {"optimizer": "muon", "weights": "bf16", "state": "int4", "gradients": "fold"},
+}
 
-_CHOICES = {"activations": (AUTO, "keep", "offload", "recompute")}
+_CHOICES = {
+    "activations": (AUTO, "keep", "offload", "recompute"),
+    "optimizer": ("user", "muon"),
+    "weights": ("native", "bf16", "int8"),
+    "frozen_weights": ("native", "bf16", "int8", "int4"),
+    "state": ("native", "int8", "int4"),
+    "gradients": ("keep", "fold"),
+    "link": ("native", "int8", "int4"),
+}
 _ENVIRONMENT_VARIABLE = "MEGATRAIN_CONFIG"
 _LARGEST_FILE = 2**20
 _SMALLEST_BUDGET = 1024
@@ -34,6 +47,12 @@ class MegaTrainConfig:
         activations: What happens to the tensors that a block saves for backward: ``"keep"``, ``"offload"`` or
             ``"recompute"``.
         resident_blocks: How many blocks keep their weights on the device between uses.
+        optimizer: ``"muon"`` gives the hidden matrices of the module's Adam or AdamW to Muon.
+        weights: How trainable matrices are stored: ``"native"``, ``"bf16"`` or ``"int8"``.
+        frozen_weights: How frozen ones are: those, or ``"int4"``.
+        state: How their optimizer state is: ``"native"``, ``"int8"`` or ``"int4"``.
+        gradients: ``"fold"`` adds each gradient into the optimizer's state as it arrives, and keeps no buffer.
+        link: How gradients and updates travel: ``"native"``, ``"int8"`` or ``"int4"``.
     """
 
     device_memory: int | str = AUTO
@@ -41,6 +60,12 @@ class MegaTrainConfig:
     blocks: Any = AUTO
     activations: str = AUTO
     resident_blocks: int | str = AUTO
+    optimizer: str = "user"
+    weights: str = "native"
+    frozen_weights: str = "native"
+    state: str = "native"
+    gradients: str = "keep"
+    link: str = "native"
 
     def __post_init__(self) -> None:
         self.device_memory = _size("device_memory", self.device_memory)
@@ -52,6 +77,11 @@ class MegaTrainConfig:
 
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | MegaTrainConfig
+
+
+def saves_memory(config: MegaTrainConfig) -> bool:
+    """Whether any setting trades exactness for host memory."""
+    return config.gradients == "fold" or {config.weights, config.frozen_weights, config.state} != {"native"}
 
 
 def resolve_config(preset: str, config: ConfigSource | None, overrides: Mapping[str, Any]) -> MegaTrainConfig:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-_CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ def find_blocks(root: nn.Module, too_large: Callable[[nn.Module], bool]) -> list
             # A layer may differ from its neighbours, as the first of a ResNet stage does.
             layer_classes = {shape[0] for shape, count in counts.items() if count > 1}
             for key, child in children:
-                alike = isinstance(module, _CONTAINERS) and type(child) in layer_classes
+                alike = isinstance(module, CONTAINERS) and type(child) in layer_classes
                 yield from visit(f"{name}.{key}" if name else key, child, alike)
         elif callable_whole:
             yield Block(name, module)
@@ -97,7 +97,7 @@ def _shape(module: nn.Module) -> tuple[object, ...]:
 def _holds_stack(module: nn.Module) -> bool:
     """Whether some container inside lists several layers: modules of one class that are more than a single op."""
     for container in module.modules():
-        if isinstance(container, _CONTAINERS):
+        if isinstance(container, CONTAINERS):
             layers = [child for child in container.children() if _has_parameters(child)]
             composite = Counter(type(layer) for layer in layers if next(layer.children(), None) is not None)
             if max(composite.values(), default=0) > 1 or max(Counter(map(_shape, layers)).values(), default=0) > 2:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..memory.link import Upload
+from .packed import Packed
 
 _SAMPLES = 64
 
@@ -27,8 +28,29 @@ class Borrowed:
 
     def fetch(self) -> Upload:
         if self._tensor._version != self._version or not torch.equal(self._take_sample(), self._sample):
-            raise RuntimeError(
-                f"A parameter of shape {list(self._tensor.shape)} was modified by an inplace operation between a "
-                "forward and its backward, so that forward cannot be recomputed. Set activations='keep'."
-            )
+            raise _modified(self._tensor.shape)
         return Upload(self._tensor.detach())
+
+
+class BorrowedPacked:
+    is_weight = True
+
+    def __init__(self, tensor: Packed) -> None:
+        self._store, self._dtype, self._shape = tensor.store, tensor.dtype, tensor.shape
+        self._writes, self.nbytes = self._store.writes, self._store.count * tensor.itemsize
+
+    @property
+    def key(self) -> object:
+        return self
+
+    def fetch(self) -> Upload:
+        if self._store.writes != self._writes:
+            raise _modified(self._shape)
+        return Upload(self._store.read(self._dtype))
+
+
+def _modified(shape: torch.Size) -> RuntimeError:
+    return RuntimeError(
+        f"A parameter of shape {list(shape)} was modified by an inplace operation between a forward and its backward, "
+        "so that forward cannot be recomputed. Set activations='keep'."
+    )

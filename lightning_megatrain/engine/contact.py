@@ -28,6 +28,7 @@ from .host_ops import OnHost
 from .host_tensor import HostClasses, HostTensor
 from .modes import as_host, in_backward, off_tape
 from .nested import map_tensors, tensors_in
+from .packed import memory_of
 from .prefetch import Prefetcher
 from .use import Receiver, use
 from .weight import Source, Weight
@@ -224,8 +225,10 @@ def _gathers(function: Any, viewed: Tensor, on_device: list[Tensor]) -> bool:
 def _lies_within(view: Tensor, weight: Weight) -> bool:
     weight.refresh()
     host = weight.host
+    if weight.store is not None:
+        return view.dtype is host.dtype and memory_of(view) is weight.store
     whole_storage = host.nbytes == host.untyped_storage().nbytes()
-    return view.dtype is host.dtype and whole_storage and view.untyped_storage() is host.untyped_storage()
+    return view.dtype is host.dtype and whole_storage and memory_of(view) is host.untyped_storage()
 
 
 def _version(tensor: Tensor) -> int:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ..memory import cuda
-from ..memory.arena import HostMemory
+from ..memory.arena import HostMemory, Purpose
+from ..memory.codecs import Codec
 from ..memory.link import Link
 from ..memory.system import return_freed_memory
 from ..memory.workers import Workers
@@ -21,6 +22,7 @@ from .custom_functions import intercepted
 from .forward import watched
 from .host_tensor import HostTensor
 from .modes import as_host, drop_abandoned_backward, in_backward
+from .packing import convert
 from .prefetch import Prefetcher
 from .sizing import streams
 from .special import specials
@@ -34,8 +36,10 @@ _leftovers: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionar
 
 
 class Engine:
-    def __init__(self, device: torch.device, plan: Plan) -> None:
-        self.device, self._plan = device, plan
+    def __init__(self, device: torch.device, plan: Plan, link_codec: Codec | None = None) -> None:
+        self.device, self._plan, self.window = device, plan, plan.window
+        self.fold: Callable[[Weight, Tensor], bool] | None = None
+        """Is offered each gradient first, and says whether it took it."""
         self.is_open = True
         self._exit = contextlib.ExitStack()
         self.workers = self._exit.enter_context(contextlib.closing(Workers()))
@@ -48,7 +52,7 @@ class Engine:
             self.memory = HostMemory(device, lambda: None)
         else:
             link = self._exit.enter_context(contextlib.closing(Link(device, plan.window, self.workers)))
-            self.weights, self.memory = Weights(link, self.workers), link.memory
+            self.weights, self.memory = Weights(link, self.workers, link_codec), link.memory
         self._activations = Activations(
             device, plan.activations, plan.window, self.weights, self._prefetcher, self._notice_backward
         )
@@ -57,12 +61,12 @@ class Engine:
             self._contact.special = specials(self._contact)
             self._exit.callback(self._release_weights)
 
-    def attach(self, module: nn.Module, blocks: Sequence[Block]) -> None:
+    def attach(self, module: nn.Module, blocks: Sequence[Block], to_pack: Callable[[Tensor], object]) -> None:
         if self.weights is not None:
             self._exit.enter_context(cuda.capped(self.device, self._plan.device_budget))
             self._exit.enter_context(transforms_allowed(self.device, self._activations.is_our_hook))
         self._module = module
-        self.place(module)
+        self.place(module, to_pack)
         self._take_back_leftovers()
         if self.weights is None and self._plan.activations != "recompute":
             return
@@ -76,19 +80,41 @@ class Engine:
                     weight.block = weight.block or block
                     weight.resident |= block.name in self._plan.resident
 
-    def place(self, module: nn.Module) -> None:
+    def place(self, module: nn.Module, to_pack: Callable[[Tensor], object] = lambda _: False) -> None:
         """Move a module's parameters into arenas, one at a time, and the rest of it to the device."""
         if self._contact is not None:
             moved = 0
             for name, parameter in module.named_parameters():
                 if not isinstance(parameter, HostTensor) and streams(parameter):
-                    moved += self._contact.weights.adopt(parameter, name).host.nbytes
+                    moved += self._contact.weights.adopt(parameter, name, moves=not to_pack(parameter)).host.nbytes
                     self._contact.classes.disguise(parameter)
                     if moved >= _TRIM_EVERY:
                         moved = 0
                         return_freed_memory()
             return_freed_memory()
         module.to(self.device)
+
+    def repack(self, changes: Sequence[tuple[Tensor, Codec | None]]) -> None:
+        """Change parameters' formats, one at a time. None unpacks."""
+        moved = 0
+        for parameter, codec in changes:
+            weight = self.weight_of(parameter)
+            with as_host():
+                if weight is not None:
+                    weight.before_write()
+                convert(parameter, codec, self._allocate, self.workers)
+            if weight is not None and self._contact is not None:
+                self._contact.classes.disguise(parameter)
+                weight.refresh()
+            moved += parameter.nbytes
+            if moved >= _TRIM_EVERY or parameter is changes[-1][0]:
+                moved = 0
+                return_freed_memory()
+
+    def _allocate(self, size: int) -> Tensor:
+        if self.weights is None:
+            return torch.empty(size, dtype=torch.uint8, device=self.device)
+        return self.memory.bytes(size, Purpose.WEIGHTS)
 
     def _take_back_leftovers(self) -> None:
         """What an earlier run computed from the weights, such as a snapshot, can meet the device's batches again."""
@@ -164,7 +190,8 @@ class Engine:
         assert self._contact is not None
         weight.weights.policy.read_after_update |= self._contact.in_step
         weight.weights.link.retire(keep=self._plan.window)
-        weight.gradient.push(gradient)
+        if self.fold is None or not self.fold(weight, gradient):
+            weight.gradient.push(gradient)
 
     def expose(self, weight: Weight) -> None:
         if self.is_open and self._contact is not None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..memory.link import Link
 from .borrowed import Borrowed
+from .packed import Packed
 from .prefetch import Fetchable
 from .replay import Made
 from .saved import Replay, Saved
@@ -66,7 +67,7 @@ class Recorder:
         """``borrowable`` are the parameters that are on the device for good, which need no copy."""
         self.frame, self._device, self._weights = Frame(), device, weights
         self._link: Link | None = weights.link if weights else None
-        self._borrowable = {parameter.untyped_storage(): parameter for parameter in borrowable}
+        self._borrowable = {p.untyped_storage(): p for p in borrowable if not isinstance(p, Packed)}
         self._borrowed: dict[torch.UntypedStorage, Borrowed] = {}
         self.stashes = Stashes(self._link)
         self.tape: Tape | None = None

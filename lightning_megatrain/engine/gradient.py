@@ -7,7 +7,7 @@ Note [Landing in the mirror]
 After a weight's last use before an update its mirror is dead, so its 16-bit gradient lands there, and the update turns
 it back into the mirror in place. No gradient buffer exists then. The price is that ``.grad`` cannot be read *after*
 that update. The first update therefore leaves the gradient where it is, and if anyone reads it, gradients get buffers
-of their own for the rest of the run.
+of their own for the rest of the run. A packed weight needs no mirror, and has one only for its gradient to land in.
 """
 
 import warnings
@@ -22,6 +22,8 @@ from ..memory.arena import Purpose
 from ..memory.formats import accumulate
 from ..memory.layout import holders, same_layout
 from ..memory.link import Download
+from ..memory.noise import fresh_seed
+from ..memory.store import Store, combine
 from .modes import as_host
 
 if TYPE_CHECKING:
@@ -49,7 +51,7 @@ class Gradient:
     def __init__(self, weight: "Weight") -> None:
         self._weight = weight
         self.uses: weakref.WeakSet[object] = weakref.WeakSet()
-        """Uses of the mirror whose backward has yet to run."""
+        """Uses of the weight whose backward has yet to run."""
         self.scale = 1.0
         """A factor that the hidden part has yet to be multiplied by."""
         self.in_mirror = False
@@ -77,16 +79,26 @@ class Gradient:
         self._take_back()
         if not same_layout(gradient, weight.host):
             gradient = gradient.new_empty_strided(weight.host.shape, weight.host.stride()).copy_(gradient)
-        link = weight.weights.link
-        fits_mirror = weight.mirror is not None and weight.mirror.dtype is gradient.dtype
         last = policy.update_follows and not policy.read_after_update and not self.uses
-        if fits_mirror and last and not self.is_hidden:
-            self._downloads.append(link.download(gradient, weight.lend_mirror()))
+        if last and not self.is_hidden and weight.can_land(gradient.dtype, may_allocate=self._buffer is None):
+            self._download(gradient, weight.lend_mirror(), add=False)
             self.in_mirror = True
         else:
             self._widen()  # Sums are taken in autograd's order.
             add = self._sum is not None
-            self._downloads.append(link.download(gradient, self._open_sum(), add=add))
+            self._download(gradient, self._open_sum(), add=add)
+
+    def _download(self, gradient: Tensor, host: Tensor, add: bool) -> None:
+        weights, name = self._weight.weights, self._weight.name
+        if not weights.compresses(gradient):
+            self._downloads.append(weights.link.download(gradient, host, add=add))
+            return
+        target, seed = Store.over(host), fresh_seed("landing", name)
+
+        def consume(part: Store) -> None:
+            combine(target.part(part.span), part, keep=add, seed=seed, workers=weights.workers)
+
+        self._downloads.append(weights.link.send(weights.compressed(gradient, name), consume))
 
     def _take_back(self) -> None:
         """Hide ``.grad`` while downloads add to it, so that autograd cannot do so at the same time."""

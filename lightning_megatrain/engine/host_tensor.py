@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from .functions import name_of
 from .modes import as_host
+from .packed import Packed
 
 Handler = Callable[[Any, Any, Any], Any]
 
@@ -71,6 +72,8 @@ def _plain_twin(tensor: HostTensor | Parked) -> Tensor:
     """A plain tensor over the same memory."""
     tensor._classes.prepare(tensor)
     with as_host():
+        if isinstance(tensor, Packed):
+            return copy.copy(tensor)
         twin = torch.Tensor._make_subclass(tensor._plain, tensor.detach(), tensor.requires_grad)
     vars(twin).update(vars(tensor))
     return twin
@@ -116,7 +119,8 @@ class HostClasses:
         passing: list[Tensor] = [t for t in tensors if isinstance(t, HostTensor) and id(t) not in self.honest]
         for tensor in tensors:
             # ``nn.Parameter(host_tensor)`` only sets a flag on a tensor subclass.
-            tensor.__class__ = nn.Parameter if vars(tensor).pop("_is_param", False) else tensor._plain
+            is_parameter = not isinstance(tensor, Packed) and vars(tensor).pop("_is_param", False)
+            tensor.__class__ = nn.Parameter if is_parameter else getattr(tensor, "_plain", type(tensor))
         self._tensors.clear()
         self.handle, self.prepare, self.copied = _as_plain_tensors, lambda _: None, lambda result, _: result
         return passing
@@ -125,7 +129,7 @@ class HostClasses:
 def can_disguise(tensor: Tensor) -> bool:
     """Whether its class adds no behaviour that ours would hide. Quantized and lazy parameters do."""
     kind = type(tensor)
-    if kind is Tensor or kind is nn.Parameter:
+    if kind is Tensor or kind is nn.Parameter or kind is Packed:
         return True
     hooks = ("__torch_function__", "__torch_dispatch__", "to")
     return issubclass(kind, nn.Parameter) and all(getattr(kind, h) == getattr(nn.Parameter, h) for h in hooks)

@@ -55,6 +55,8 @@ class Prefetcher:
         for following in self._predict(source):
             if size >= self._window or (recomputing and following.weight.block is not source.weight.block):
                 break
+            if following.weight.is_being_updated:
+                break
             upcoming.append(following)
             size += following.nbytes
         self._recent.pop(source, None)

@@ -1,13 +1,15 @@
 """Estimates what a module will take, before anything has run."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from ..planning.plan import BlockSize, HostSize
 from .host_tensor import HostTensor, can_disguise
+from .packed import Packed
+from .packing import Formats
 
 
 def streams(parameter: Tensor) -> bool:
@@ -41,27 +43,21 @@ def fixed_bytes(module: nn.Module) -> int:
     return sum(t.nbytes for t in tensors if not nn.parameter.is_lazy(t) and t.layout is torch.strided)
 
 
-def host_size(module: nn.Module, optimizers: Iterable[Optimizer], *, mirrors: bool, lands: bool) -> HostSize:
-    """``lands`` says that a mirror's gradient needs no buffer. See Note [Landing in the mirror]."""
-    optimizers = list(optimizers)
-    parameters = list(_streamed(module, mirrors))
-    trainable = [(p, mirrored) for p, mirrored in parameters if p.requires_grad and optimizers]
-    return HostSize(
-        weights=sum(p.nbytes for p, _ in parameters),
-        mirrors=sum(p.nbytes // 2 for p, mirrored in parameters if mirrored),
-        gradients=sum(p.nbytes for p, mirrored in trainable if not (mirrored and lands)),
-        state=sum(
-            _state_tensors(group) * p.nbytes
-            for optimizer in optimizers
-            for group in optimizer.param_groups
-            for p in group["params"]
-            if p.requires_grad and streams(p)
-        ),
-    )
+def host_size(module: nn.Module, formats: Formats, *, mirrors: bool, gradients: str | None, state: int = 0) -> HostSize:
+    """``gradients`` is "keep", "fold", "land" (see Note [Landing in the mirror]), or None outside training."""
+    owners = Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
+    weights = copies = buffers = 0
+    for parameter, mirrored in _streamed(module, mirrors):
+        codec, size = formats.wanted(parameter), parameter.nbytes
+        weights += codec.size(parameter.numel()) if codec else size
+        copies += size // 2 if mirrored and not codec else 0
+        is_whole = parameter.dim() >= 2 and owners[id(parameter)] == 1
+        if parameter.requires_grad and gradients and not (gradients == "fold" and is_whole):
+            lands = gradients == "land" and mirrored and is_whole
+            buffers += size if not lands else size // 2 if codec else 0
+    return HostSize(weights, copies, buffers, state)
 
 
-def _state_tensors(group: dict[str, object]) -> int:
-    """How many tensors of a parameter's size an optimizer keeps, as far as its settings tell."""
-    if "amsgrad" in group:
-        return 3 if group["amsgrad"] else 2
-    return 1 if group.get("momentum") or "betas" in group else 0
+def held_bytes(module: nn.Module) -> int:
+    """What the parameters take now."""
+    return sum(p.store.data.numel() if isinstance(p, Packed) else p.nbytes for p, _ in _streamed(module, False))

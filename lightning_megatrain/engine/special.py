@@ -148,7 +148,8 @@ def _grad(contact: Contact, function: Any, args: Any, kwargs: dict[str, Any]) ->
         elif weight.gradient.spent and weight.gradient.is_hidden:
             gradient = weight.gradient.stand_in() if weight.gradient.stand_in else None
             if gradient is None:
-                gradient = weight.host.new_full((), torch.nan).expand(weight.host.shape).detach()
+                gradient = torch.full((), torch.nan, dtype=weight.host.dtype, device="cpu")
+                gradient = gradient.expand(weight.host.shape).detach()
                 vars(gradient)["_stands_for"], weight.gradient.stand_in = weight.gradient, weakref.ref(gradient)
         else:
             gradient = weight.gradient.settle()

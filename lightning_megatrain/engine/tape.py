@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .borrowed import BorrowedPacked
 from .modes import off_tape
 from .nested import map_tensors, tensors_in
 from .ops import OpFacts, facts_of
+from .packed import Packed
 from .replay import Made, Program, RandomState, Step
 from .stash import View, is_describable
 
@@ -101,6 +103,9 @@ class Tape(TorchDispatchMode):
 
     def _describe(self, step: Step, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> None:
         def describe(tensor: Tensor) -> View | Tensor | None:
+            if isinstance(tensor, Packed) and tensor.device == self._device:
+                step.reads.append(BorrowedPacked(tensor))
+                return View(step.reads[-1], tensor)
             if not is_describable(tensor):
                 step.trusted = False
                 return None

@@ -27,8 +27,7 @@ class Use(torch.autograd.Function):
     def forward(ctx: Any, parameter: Tensor, copy: list[Tensor], source: Source, engine: Receiver) -> Tensor:
         ctx.source, ctx.engine = source, engine
         ctx.set_materialize_grads(False)
-        if source.is_mirror:
-            source.weight.gradient.uses.add(ctx)
+        source.weight.gradient.uses.add(ctx)
         return copy[0].detach()
 
     @staticmethod

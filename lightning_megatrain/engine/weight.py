@@ -1,5 +1,6 @@
 """One parameter: its host tensor, which is the truth, and the caches made from it."""
 
+import functools
 import weakref
 from typing import TYPE_CHECKING
 
@@ -9,8 +10,10 @@ from torch import Tensor, nn
 from ..memory.arena import Purpose
 from ..memory.layout import is_dense
 from ..memory.link import Upload, wait_on_host
+from ..memory.store import Store
 from .gradient import Gradient
-from .modes import as_host
+from .modes import as_host, off_tape
+from .packed import Packed
 
 if TYPE_CHECKING:
     from .weights import Weights
@@ -26,6 +29,8 @@ class Weight:
         self.block: object = None
         self.epoch = 0
         """Counts writes."""
+        self.is_being_updated = False
+        """Its update has started while the backward goes on."""
         self._mirror_is_current = False
         self._sources: dict[torch.dtype, Source] = {}
         self._last_upload: torch.Event | None = None
@@ -40,9 +45,20 @@ class Weight:
     def _bind(self) -> None:
         with as_host():
             parameter = self.parameter
-            if not is_dense(parameter):
+            if not is_dense(parameter) or (
+                isinstance(parameter, Packed) and parameter.store.count != parameter.numel()
+            ):
                 parameter.data = parameter.data.clone()
-            self.host, self._stamp = parameter.data, _stamp(parameter)
+            self.store: Store | None = None
+            """Where a packed weight's values are. Its ``host`` is then a meta tensor."""
+            if isinstance(parameter, Packed):
+                self.store = parameter.store
+                self.host = torch.empty_strided(
+                    parameter.shape, parameter.stride(), dtype=parameter.dtype, device="meta"
+                )
+            else:
+                self.host = parameter.data
+            self._stamp = _stamp(parameter)
         self.sharing = self.weights.sharing(self)
 
     def version(self) -> int:
@@ -54,6 +70,15 @@ class Weight:
             self._sources[dtype] = Source(self, dtype)
         return self._sources[dtype]
 
+    @property
+    def is_needed(self) -> bool:
+        """Whether some backward has yet to fetch it."""
+        return any(source.has_readings for source in self._sources.values())
+
+    def values(self, dtype: torch.dtype) -> Tensor:
+        """A copy, on the host."""
+        return self.host.to(dtype, copy=True) if self.store is None else _unpacked(self.store, self.host, dtype)
+
     def before_write(self) -> None:
         """Call before the host tensor changes in place."""
         for weight in self.sharing:
@@ -64,7 +89,7 @@ class Weight:
         with as_host():
             torch.autograd.graph.increment_version(self.parameter)
             self._stamp = _stamp(self.parameter)
-        self._mirror_is_current = mirror_written
+        self._mirror_is_current, self.is_being_updated = mirror_written, False
         if mirror_written:
             self.gradient.overwritten()
 
@@ -85,6 +110,8 @@ class Weight:
                 self.mirror, self._sources = None, {}
             self.sharing.discard(self)
             self._bind()
+            if self.store is not None and not self.gradient.in_mirror:
+                self.mirror = None
 
     def _invalidate(self, rebinding: bool) -> None:
         for source in self._sources.values():
@@ -99,9 +126,29 @@ class Weight:
             self._last_upload = None
 
     def upload(self, dtype: torch.dtype) -> Upload:
-        upload = self.weights.link.upload(self.host if dtype is self.host.dtype else self._current_mirror(dtype))
+        if self.is_being_updated:
+            raise RuntimeError(
+                f"The backward needs {self.name!r} again, but `gradients: fold` has updated it. A checkpointed "
+                "function reads it without a gradient, or shares it with a reentrant one. Set gradients='keep'."
+            )
+        link, store = self.weights.link, self.store
+        if store is None:
+            upload = link.upload(self.host if dtype is self.host.dtype else self._current_mirror(dtype))
+        elif store.codec.dtype is dtype:
+            upload = link.upload(store.data.view(dtype).as_strided(self.host.shape, self.host.stride()))
+        else:
+            upload = link.upload(store.data)
+            upload.unpack = functools.partial(self._unpack, store, dtype, self.epoch)
+        if upload.unpack is None:
+            self.weights.copies[upload.storage()] = self.source(dtype), self.epoch
         self._last_upload = upload.event
         return upload
+
+    def _unpack(self, store: Store, dtype: torch.dtype, epoch: int, data: Tensor) -> Tensor:
+        with off_tape():
+            values = _unpacked(store.with_data(data), self.host, dtype)
+        self.weights.copies[values.untyped_storage()] = self.source(dtype), epoch
+        return values
 
     def _current_mirror(self, dtype: torch.dtype) -> Tensor:
         if self.mirror is None:
@@ -113,6 +160,11 @@ class Weight:
             self.mirror.copy_(self.host)
             self._mirror_is_current = True
         return self.mirror
+
+    def can_land(self, dtype: torch.dtype, may_allocate: bool) -> bool:
+        if self.mirror is None and self.store is not None and may_allocate and dtype is not self.host.dtype:
+            self.mirror = self.weights.link.memory.empty_like(self.host, dtype, Purpose.TRANSFERS)
+        return self.mirror is not None and self.mirror.dtype is dtype
 
     def lend_mirror(self) -> Tensor:
         """Give the mirror up to a download. See Note [Landing in the mirror]."""
@@ -130,14 +182,24 @@ class Weight:
     def leave_arena(self) -> None:
         """Move back to private memory, where a forked process's writes stay its own."""
         self.refresh()
-        if self.weights.link.memory.owns(self.host):
+        if self.store is not None:
+            with torch.inference_mode(False):
+                self.store.data = self.store.data.clone()
+        elif self.weights.link.memory.owns(self.host):
             with as_host(), torch.inference_mode(False):
                 self.host = self.parameter.data = self.host.clone()
                 self._stamp = _stamp(self.parameter)
 
 
-def _stamp(parameter: Tensor) -> tuple[int, int, torch.dtype, torch.Size, tuple[int, ...]]:
-    return parameter._version, parameter.data_ptr(), parameter.dtype, parameter.shape, parameter.stride()
+def _unpacked(store: Store, like: Tensor, dtype: torch.dtype) -> Tensor:
+    # By way of the weight's own dtype, where that rounds.
+    values = store.read(dtype if like.dtype is torch.float32 else like.dtype).to(dtype)
+    return values.as_strided(like.shape, like.stride()).data
+
+
+def _stamp(parameter: Tensor) -> tuple[int, object, torch.dtype, torch.Size, tuple[int, ...]]:
+    memory = parameter.store if isinstance(parameter, Packed) else parameter.data_ptr()
+    return parameter._version, memory, parameter.dtype, parameter.shape, parameter.stride()
 
 
 class Source:
@@ -152,6 +214,10 @@ class Source:
         self._reading: dict[bool, weakref.ref[Reading]] = {}
         self._readings: weakref.WeakSet[Reading] = weakref.WeakSet()
 
+    @property
+    def has_readings(self) -> bool:
+        return bool(self._readings)
+
     def _live(self) -> Upload | None:
         return self._upload() if self._upload else None
 
@@ -160,7 +226,6 @@ class Source:
         weight.refresh()
         if (upload := self._live()) is None:
             upload = weight.upload(self.dtype)
-            weight.weights.copies[upload.storage()] = self, weight.epoch
             self._upload = weakref.ref(upload)
             self._resident = upload if weight.resident else None
         return upload
@@ -180,7 +245,7 @@ class Source:
     def invalidate(self, rebinding: bool) -> None:
         for reading in list(self._readings) if self._readings else ():
             if rebinding or not reading.follows_writes:
-                reading.snapshot = self.weight.host.to(self.dtype, copy=True)
+                reading.snapshot = self.weight.values(self.dtype)
                 self._readings.discard(reading)
         self._reading.clear()
         self.forget()

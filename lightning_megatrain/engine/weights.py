@@ -7,34 +7,45 @@ import torch
 from torch import Tensor, nn
 
 from ..memory.arena import Purpose
+from ..memory.codecs import PLAIN, Codec
+from ..memory.layout import flat
 from ..memory.link import Link
+from ..memory.noise import fresh_seed
+from ..memory.store import Store
 from ..memory.workers import Workers
 from .gradient import GradientPolicy
 from .modes import as_host
+from .packed import Packed, memory_of
 from .weight import Source, Weight
 
 
 class Weights:
-    def __init__(self, link: Link, workers: Workers) -> None:
-        self.link, self.workers = link, workers
+    def __init__(self, link: Link, workers: Workers, codec: Codec | None = None) -> None:
+        """``codec`` compresses gradients and updates on the link."""
+        self.link, self.workers, self._codec = link, workers, codec
         self.policy = GradientPolicy()
         self.copies: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[Source, int]] = weakref.WeakKeyDictionary()
         """Each copy on the device, with the epoch of its weight when it was made."""
         self._by_id: dict[int, tuple[Weight, weakref.finalize]] = {}
-        self._by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.WeakSet[Weight]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._by_storage: weakref.WeakKeyDictionary[object, weakref.WeakSet[Weight]] = weakref.WeakKeyDictionary()
 
     def __iter__(self) -> Iterator[Weight]:
         return (weight for weight, alive in list(self._by_id.values()) if alive.alive)
 
-    def adopt(self, parameter: nn.Parameter, name: str) -> Weight:
-        """Move a parameter's data into an arena. The ``Parameter`` object stays the same."""
+    def adopt(self, parameter: nn.Parameter, name: str, moves: bool = True) -> Weight:
+        """Move a parameter's data into an arena. The ``Parameter`` object stays the same.
+
+        One that is about to be packed stays where it is, which may be a mapped file that would not fit the RAM.
+        """
+        memory = self.link.memory
         with as_host(), torch.inference_mode(False):
-            data = parameter.data
-            home = self.link.memory.empty_like(data, data.dtype, Purpose.WEIGHTS).copy_(data)
             gradient, parameter.grad = parameter.grad, None
-            parameter.data = home
+            if isinstance(parameter, Packed):
+                parameter.data = parameter.data.cpu()
+                store = parameter.store
+                store.data = memory.bytes(store.data.numel(), Purpose.WEIGHTS).copy_(store.data)
+            elif moves or not parameter.is_cpu:
+                parameter.data = memory.empty_like(parameter, parameter.dtype, Purpose.WEIGHTS).copy_(parameter.data)
             if gradient is not None:
                 parameter.grad = gradient.cpu()
         weight = Weight(parameter, name, self)
@@ -50,7 +61,7 @@ class Weights:
 
     def sharing(self, weight: Weight) -> weakref.WeakSet[Weight]:
         """Enter a weight under its storage, and return all that are there: ``a.data = b.data`` makes two."""
-        group = self._by_storage.setdefault(weight.host.untyped_storage(), weakref.WeakSet())
+        group = self._by_storage.setdefault(weight.store or weight.host.untyped_storage(), weakref.WeakSet())
         group.add(weight)
         return group
 
@@ -58,7 +69,7 @@ class Weights:
         """The weight whose memory a host tensor views."""
         if host.layout is not torch.strided:
             return None
-        return next(iter(self._by_storage.get(host.untyped_storage(), ())), None)
+        return next(iter(self._by_storage.get(memory_of(host), ())), None)
 
     def source_of(self, tensor: Tensor, storage: torch.UntypedStorage) -> Source | None:
         """What a device tensor is a view of, if that is a copy which still equals its weight."""
@@ -66,6 +77,15 @@ class Weights:
         if source is None or source.weight.epoch != epoch or tensor.dtype is not source.dtype or tensor._version:
             return None
         return source
+
+    def compresses(self, tensor: Tensor) -> bool:
+        return self._codec is not None and tensor.dim() >= 2 and tensor.dtype in PLAIN and tensor.numel() > 0
+
+    def compressed(self, tensor: Tensor, purpose: int | str) -> Store:
+        """A dense device tensor, as it should cross the link."""
+        if self._codec is None or not self.compresses(tensor):
+            return Store.over(tensor)
+        return Store.empty(self._codec, tensor.numel(), tensor.device).write(flat(tensor), fresh_seed("link", purpose))
 
     def close(self) -> None:
         entries = [(weight, finalizer.detach()) for weight, finalizer in list(self._by_id.values())]

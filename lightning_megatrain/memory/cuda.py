@@ -65,8 +65,15 @@ def describe(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
+def fastest_dtype(device: torch.device) -> torch.dtype:
+    """For matrix products that need little precision. Many CPUs have no 16-bit arithmetic, and older cards no bf16."""
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+    return torch.float32 if device.type == "cpu" else torch.bfloat16
+
+
 def fastest_precision(accelerator: str) -> str:
-    """What to benchmark in. Many CPUs have no 16-bit arithmetic, and older cards no bf16."""
+    """What to benchmark in."""
     if accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available():
-        return "bf16-mixed" if torch.cuda.get_device_capability()[0] >= 8 else "16-mixed"
+        return "bf16-mixed" if fastest_dtype(torch.device("cuda")) is torch.bfloat16 else "16-mixed"
     return "32-true" if accelerator in ("auto", "gpu", "cuda", "cpu", "mps") else "bf16-mixed"

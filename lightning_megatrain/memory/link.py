@@ -10,24 +10,29 @@ catches up) is not needed. A view of a weight that outlives its block simply kee
 import contextlib
 import functools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
 from .arena import HostMemory, Pool
+from .codecs import GROUP
 from .formats import accumulate
 from .layout import flat
 from .staging import Piece, Ring
+from .store import Store
 from .workers import Workers, pieces
 
 _LARGEST_RING = 2**29
+
+_Staged = Iterable[tuple[Tensor, Callable[[Tensor], None]]]
+"""Parts of a device tensor, each with what moves it on from the ring."""
 
 
 class Upload:
     """A device tensor whose contents may still be on their way."""
 
-    __slots__ = ("__weakref__", "_owner", "_source", "_tensor", "event")
+    __slots__ = ("__weakref__", "_owner", "_source", "_tensor", "event", "unpack")
 
     def __init__(
         self,
@@ -38,10 +43,16 @@ class Upload:
     ) -> None:
         """``source`` is kept until the copy is waited for. ``owner`` is the stream that allocated ``tensor``."""
         self._tensor, self.event, self._source, self._owner = tensor, event, source, owner
+        self.unpack: Callable[[Tensor], Tensor] | None = None
+        """Turns what arrived into what is claimed. Running it any sooner would make compute wait for a prefetch."""
 
     def claim(self) -> Tensor:
         """The tensor, safe to use on the current stream."""
         self.order_before_compute()
+        if self.unpack is not None:
+            assert self._owner is not None
+            with self._owner, torch.inference_mode(False):
+                self._tensor, self.unpack = self.unpack(self._tensor), None
         if self._owner is not None and (current := torch.accelerator.current_stream()) != self._owner:
             # The user's own side stream. It is beyond Note [Slots], so the allocator must be told.
             current.wait_stream(self._owner)
@@ -66,7 +77,7 @@ class Link:
         self.device, self._workers = device, workers
         self._ring_size = min(2 * window, _LARGEST_RING)
         self._up, self._down = torch.Stream(device), torch.Stream(device)
-        self._leaving: deque[tuple[torch.Event, torch.Stream, Tensor, Tensor]] = deque()
+        self._leaving: deque[tuple[torch.Event, torch.Stream, Tensor, Tensor | None]] = deque()
         self._retired: deque[tuple[torch.Event, int]] = deque()
         self._leaving_bytes, self._retired_bytes, self._run_ahead = 0, 0, 2 * window
         self.memory = HostMemory(device, self.drain)
@@ -109,27 +120,41 @@ class Link:
 
         The link keeps ``tensor`` until :meth:`retire` lets it go, and nothing may write to it before then.
         """
-        direct = not add and tensor.dtype is host.dtype and self.memory.pin(host)
+        if not add and tensor.dtype is host.dtype and self.memory.pin(host):
+            return self._leave(tensor, host, None)
+        spans = pieces(tensor.numel(), self._down_ring.largest_piece // tensor.itemsize)
+        deliver = functools.partial(accumulate, self._workers, add=add)
+        return self._leave(tensor, host, [(flat(tensor)[s], functools.partial(deliver, flat(host)[s])) for s in spans])
+
+    def send(self, store: Store, consume: Callable[[Store], None]) -> "Download":
+        """Like :meth:`download`, but each part is shown to ``consume``, on a host thread, and then dropped."""
+
+        def deliver(count: int, start: int, staged: Tensor) -> None:
+            consume(Store(staged, codec, count, start))
+
+        codec = store.codec
+        parts = map(store.part, pieces(store.count, self._down_ring.largest_piece // codec.group_bytes * GROUP))
+        return self._leave(store.data, None, [(p.data, functools.partial(deliver, p.count, p.start)) for p in parts])
+
+    def _leave(self, tensor: Tensor, host: Tensor | None, staged: _Staged | None) -> "Download":
         compute = torch.accelerator.current_stream()
         self._down.wait_stream(compute)
         with self._down:
-            if direct:
+            if staged is None:
+                assert host is not None
                 flat(host).copy_(flat(tensor), non_blocking=True)
-                finish = None
-            else:
-                finish = self._download_staged(flat(tensor), flat(host), add)
+            finish = None if staged is None else self._download_staged(staged)
         event = self._down.record_event()
         self._leaving.append((event, compute, tensor, host))
         self._leaving_bytes += tensor.nbytes
-        return Download(finish or functools.partial(wait_on_host, event), staged=not direct)
+        return Download(finish or functools.partial(wait_on_host, event), staged=staged is not None)
 
-    def _download_staged(self, tensor: Tensor, host: Tensor, add: bool) -> Callable[[], None]:
+    def _download_staged(self, parts: _Staged) -> Callable[[], None]:
         ring, start = self._down_ring, -1
-        for piece in pieces(tensor.numel(), ring.largest_piece // tensor.itemsize):
-            start, staged = ring.reserve(piece.stop - piece.start, tensor.dtype)
-            staged.copy_(tensor[piece], non_blocking=True)
-            deliver = functools.partial(accumulate, self._workers, host[piece], staged, add=add)
-            ring.add(Piece(start, self._down.record_event(), deliver))
+        for part, deliver in parts:
+            start, staged = ring.reserve(part.numel(), part.dtype)
+            staged.copy_(part, non_blocking=True)
+            ring.add(Piece(start, self._down.record_event(), functools.partial(deliver, staged)))
         return functools.partial(ring.finish, start)
 
     def retire(self, keep: int = 0) -> None:

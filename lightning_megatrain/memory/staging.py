@@ -1,6 +1,6 @@
 """A small pinned ring, for transfers whose host side cannot be copied to or from directly.
 
-That is so where pinning is refused, and for a gradient that must be widened or added to an earlier one.
+That is so where pinning is refused, and for a gradient or an update that the host must widen, decode or add.
 """
 
 from collections import deque

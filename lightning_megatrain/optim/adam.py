@@ -1,12 +1,12 @@
 """Steps the user's own Adam or AdamW with the host kernel, on its usual state."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Adam, Optimizer
+from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from ..engine.engine import Engine
@@ -15,11 +15,6 @@ from ..memory.layout import is_dense, same_layout
 from ..memory.system import return_freed_memory
 from .adam_kernel import AdamScalars, adam_tasks
 from .gradients import Collected, collect
-
-
-def is_stock_adam(optimizer: Optimizer) -> bool:
-    """Whether the kernel would do just what ``optimizer.step`` does, with no hook to watch it."""
-    return steps_as(optimizer, Adam) and not has_step_hooks(optimizer)
 
 
 def steps_as(optimizer: Optimizer, stock: type[Optimizer]) -> bool:
@@ -40,17 +35,17 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
 class AdamUpdate:
     """One step. Making it changes no value, so an error there leaves the last step whole. Use as host."""
 
-    def __init__(self, engine: Engine, optimizer: Optimizer) -> None:
+    def __init__(self, engine: Engine, optimizer: Optimizer, offered: Iterable[tuple[Tensor, dict[str, Any]]]) -> None:
+        """``offered`` is parameters, each with its group."""
         self._engine, self._optimizer = engine, optimizer
         self._tasks: list[Callable[[], None]] = []
         self._taken: list[tuple[Collected, dict[str, Any], bool]] = []
         self._moved_state = False
         addresses = set()
-        for group in optimizer.param_groups:
+        for parameter, group in offered:
             if group["amsgrad"] or group["differentiable"] or group["betas"][0] <= 0.5:
                 continue  # Below one half, torch's lerp takes another formula.
-            for gradient in collect(engine, group["params"]):
-                parameter = gradient.parameter
+            for gradient in collect(engine, [parameter]):
                 suits = gradient.suits_kernels and type(parameter).__torch_dispatch__ is Tensor.__torch_dispatch__
                 if suits and is_dense(parameter) and same_layout(parameter, gradient.tensor):
                     if parameter.data_ptr() not in addresses:  # Two threads must not write one tensor.

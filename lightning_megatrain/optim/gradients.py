@@ -63,8 +63,9 @@ def clip_by_norm(engine: Engine, parameters: Iterable[Tensor], limit: float) -> 
     if not all(gradient.suits_kernels for gradient in gradients):
         torch.nn.utils.clip_grad_norm_(_settled(gradients), limit)
         return
-    norm = torch.tensor(math.sqrt(_sum_of_squares(engine, gradients)), dtype=torch.float32, device="cpu")
-    factor = (limit / (norm + 1e-6)).clamp(max=1.0).item()
+    # The norm of fp32 norms, as torch takes it.
+    norms = torch.tensor(_squared_norms(engine, gradients), dtype=torch.float64, device="cpu").sqrt().float()
+    factor = clip_factor(norms.double().norm().float(), limit).item()
     for gradient in gradients:
         gradient.multiply(factor)
 
@@ -76,7 +77,7 @@ def clip_by_value(engine: Engine, parameters: Iterable[Tensor], limit: float) ->
 def unscale(engine: Engine, parameters: Iterable[Tensor], scale: float) -> bool:
     """Undo loss scaling. Returns whether every gradient is finite."""
     gradients = collect(engine, parameters)
-    finite = math.isfinite(_sum_of_squares(engine, [gradient for gradient in gradients if gradient.suits_kernels]))
+    finite = math.isfinite(sum(_squared_norms(engine, [each for each in gradients if each.suits_kernels])))
     for gradient in gradients:
         if not gradient.suits_kernels:
             values = gradient.tensor._values() if gradient.tensor.is_sparse else gradient.tensor
@@ -85,20 +86,34 @@ def unscale(engine: Engine, parameters: Iterable[Tensor], scale: float) -> bool:
     return finite
 
 
+def squared_norm(engine: Engine, gradient: Collected) -> float:
+    if gradient.suits_kernels:
+        return _squared_norms(engine, [gradient])[0]
+    wide = torch.promote_types(gradient.tensor.dtype, torch.float32)
+    return (gradient.tensor.norm(dtype=wide).item() * gradient.scale) ** 2
+
+
+def clip_factor(norm: Tensor, limit: float) -> Tensor:
+    return (limit / (norm + 1e-6)).clamp(max=1.0)
+
+
 def _settled(gradients: list[Collected]) -> list[Tensor]:
     for gradient in gradients:
         gradient.settle()
     return [gradient.parameter for gradient in gradients]
 
 
-def _sum_of_squares(engine: Engine, gradients: list[Collected]) -> float:
-    tasks, weights = [], []
-    for gradient in gradients:
+def _squared_norms(engine: Engine, gradients: list[Collected]) -> list[float]:
+    tasks, owners = [], []
+    for index, gradient in enumerate(gradients):
         run, array = _squares(FORMATS[gradient.tensor.dtype]), as_array(gradient.tensor)
         for piece in pieces(array.size):
             tasks.append(functools.partial(run, array[piece]))
-            weights.append(gradient.scale**2)
-    return sum(weight * part for weight, part in zip(weights, engine.workers.run(tasks), strict=True))
+            owners.append(index)
+    squares = [0.0] * len(gradients)
+    for index, part in zip(owners, engine.workers.run(tasks), strict=True):
+        squares[index] += part * gradients[index].scale ** 2
+    return squares
 
 
 @functools.cache

@@ -8,17 +8,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import Adam, Muon, Optimizer
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ..config import MegaTrainConfig
 from ..engine.engine import Engine
 from ..engine.host_ops import OnHost
 from ..engine.modes import as_host, as_user
 from ..engine.nested import tensors_in
+from ..engine.packing import Formats
+from ..engine.sizing import streams
 from ..engine.weight import Weight
 from . import gradients
-from .adam import AdamUpdate, has_step_hooks, is_stock_adam
+from .adam import AdamUpdate, has_step_hooks
+from .fold import Folder, Window
 from .interrupts import DeferredInterrupt
+from .muon import ADAM
+from .muon_adam import MuonAdam
+from .state import load_keeping_packed
+from .stepper import Stepper, is_known
 
 _DEVICE_ONLY = ("apex.", "bitsandbytes.", "deepspeed.ops.adam.fused_adam", "transformer_engine.")
 
@@ -28,8 +36,10 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 class Updater:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, config: MegaTrainConfig, formats: Formats) -> None:
+        self._engine, self._config, self._formats = engine, config, formats
+        self._steppers: dict[int, Stepper] = {}
+        self._folder: Folder | None = None
         self._exit = contextlib.ExitStack()
         self._taken: list[Optimizer] = []
         self.is_torn = False
@@ -42,8 +52,35 @@ class Updater:
         self._exit.enter_context(self._wrapped(optimizer, "step", self._step))
         if self._engine.weights is not None:
             _refuse_device_only(optimizer)
+        if isinstance(optimizer, Adam | Muon | MuonAdam):
+            stepper = self._steppers[id(optimizer)] = Stepper(self._engine, optimizer, self._config)
+            if self._config.gradients == "fold":
+                self._close_folder()
+                self._folder = Folder(self._engine, stepper)
+        if self._engine.weights is not None or id(optimizer) in self._steppers:
             self._exit.enter_context(self._wrapped(optimizer, "load_state_dict", self._load_state))
             self._bring_state_home(optimizer)
+
+    def state_bytes(self, optimizer: Optimizer, accumulates: bool) -> int:
+        """An estimate, from the optimizer's settings."""
+        with as_host():
+            if (stepper := self._steppers.get(id(optimizer))) is None:
+                groups = [group for group in optimizer.param_groups if group.get("momentum") or "betas" in group]
+                sizes = [(p, 2 if "amsgrad" in group else 1) for group in groups for p in group["params"]]
+                return sum(count * p.nbytes for p, count in sizes if p.requires_grad and streams(p))
+            stepper.accumulates = accumulates
+            members = [m for m in stepper.members() if m.parameter.requires_grad and streams(m.parameter)]
+            return sum(map(stepper.state_bytes, members))
+
+    def begin_step(self) -> None:
+        """Call before a training step."""
+        self._engine.repack(self._formats.changes())
+        if self._folder is not None:
+            with as_host():
+                self._folder.begin_step()
+
+    def backward(self, window: Window) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._folder is None else self._folder.backward(window)
 
     @contextlib.contextmanager
     def _wrapped(self, optimizer: Optimizer, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
@@ -67,7 +104,10 @@ class Updater:
 
     def _load_state(self, optimizer: Optimizer, load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         with as_host():  # It moves the state to each parameter's device.
-            load(*args, **kwargs)
+            if id(optimizer) in self._steppers:
+                load_keeping_packed(optimizer, load, *args, **kwargs)
+            else:
+                load(*args, **kwargs)
         self._bring_state_home(optimizer)
 
     def _bring_state_home(self, optimizer: Optimizer) -> None:
@@ -75,35 +115,44 @@ class Updater:
             for parameter, state in optimizer.state.items():
                 if isinstance(parameter, Tensor) and parameter.is_cpu and isinstance(state, dict):
                     state.update({name: value.cpu() for name, value in state.items() if isinstance(value, Tensor)})
+            if stepper := self._steppers.get(id(optimizer)):
+                stepper.unpack_what_is_not_ours()
 
     def _step(
         self, optimizer: Optimizer, step: Callable[..., Any], closure: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         """Call the optimizer's own ``step`` as host, with a closure that ends by getting the update ready.
 
-        For Adam that closure runs the kernel as well, and the optimizer then finds no gradient for what is done.
+        For Adam and Muon that closure updates as well, and the optimizer then finds no gradient for what is done.
         """
-        uses_kernel = is_stock_adam(optimizer)
+        stepper = self._steppers.get(id(optimizer)) if is_known(optimizer) else None
+        uses_kernel, folder = stepper is not None, self._folder
+        if stepper is None:
+            self._refuse_own_code(optimizer)
+        after: list[Callable[[], None]] = []
         set_aside: list[tuple[Tensor, Tensor | None]] = []
         interrupt = DeferredInterrupt()
         # The user's own code may bring in device tensors, such as the loss, and may draw random numbers.
         weights = self._engine.weights
         mixes = OnHost(weights) if weights is not None and not uses_kernel and _runs_user_code(optimizer) else None
 
+        def tear() -> None:
+            interrupt.defer()
+            self.is_torn = True
+
         def evaluate() -> Any:
             loss = None
             if closure is not None:
                 self._announce_writes(self._weights(optimizer) if self.is_torn else [])
-                with as_user(), _disable_current_modes() if mixes else contextlib.nullcontext():
+                folding = folder.updating(tear) if folder else contextlib.nullcontext()
+                with as_user(), _disable_current_modes() if mixes else contextlib.nullcontext(), folding:
                     loss = closure()
             interrupt.defer()
-            update = AdamUpdate(self._engine, optimizer) if uses_kernel else None
-            done = {id(parameter) for parameter in update.parameters} if update else set()
-            self._hand_over([weight for weight in self._weights(optimizer) if id(weight.parameter) not in done])
-            self.is_torn = True
-            if update:
-                update.apply()
-                for parameter in update.parameters:
+            with torch.no_grad():
+                if folder is not None:
+                    after.append(folder.settle())
+                self._engine.repack(self._formats.changes())
+                for parameter in self._update(optimizer, stepper):
                     set_aside.append((parameter, parameter.grad))
                     parameter.grad = None
             return loss
@@ -129,11 +178,36 @@ class Updater:
                 if not uses_kernel:  # It may have written through ``.data``, or with a fused kernel.
                     self._announce_writes(self._weights(optimizer))
             self._mark_spent(optimizer)
+            for job in after:
+                job()
             if weights is not None:
                 weights.policy.updates += 1
                 for tensor in tensors_in(list(optimizer.state.values())):
                     self._engine.share_state(tensor)
         return result
+
+    def _update(self, optimizer: Optimizer, stepper: Stepper | None) -> list[Tensor]:
+        """Step what is ours, and get the rest ready for the optimizer's own code. Returns what was stepped."""
+        if stepper is None:
+            self._hand_over(self._weights(optimizer))
+            self.is_torn = True
+            return []
+        remaining = stepper.remaining()
+        offered = [(m.parameter, m.group) for m in stepper.members() if m.route == ADAM and not stepper.takes(m)]
+        update = AdamUpdate(self._engine, optimizer, offered)
+        done = {id(p): p for p in (*update.parameters, *(member.parameter for member, _ in remaining))}
+        self._hand_over([weight for weight in self._weights(optimizer) if id(weight.parameter) not in done])
+        self.is_torn = True
+        stepper.step(remaining)
+        update.apply()
+        return list(done.values())
+
+    def _refuse_own_code(self, optimizer: Optimizer) -> None:
+        if self._config.state != "native" or self._folder is not None:
+            raise RuntimeError(
+                f"{type(optimizer).__name__} got a hook on its step, or was added, during a run with `state: "
+                f"{self._config.state}` and `gradients: {self._config.gradients}`. It needs 'native' and 'keep'."
+            )
 
     def _weights(self, optimizer: Optimizer) -> list[Weight]:
         return list(filter(None, map(self._engine.weight_of, parameters_of(optimizer))))
@@ -156,10 +230,14 @@ class Updater:
         self._mark_spent(optimizer)
 
     def clip_by_norm(self, optimizer: Optimizer, limit: float) -> None:
+        if self._folder is not None:
+            return self._folder.check_clip(limit, by_value=False)
         with as_host(), torch.no_grad():
             gradients.clip_by_norm(self._engine, parameters_of(optimizer), limit)
 
     def clip_by_value(self, optimizer: Optimizer, limit: float) -> None:
+        if self._folder is not None:
+            return self._folder.check_clip(limit, by_value=True)
         with as_host():
             gradients.clip_by_value(self._engine, parameters_of(optimizer), limit)
 
@@ -167,7 +245,14 @@ class Updater:
         with as_host():
             return gradients.unscale(self._engine, parameters_of(optimizer), scale)
 
+    def _close_folder(self) -> None:
+        if self._folder is not None:
+            with as_host():
+                self._folder.close()
+
     def close(self) -> None:
+        self._close_folder()
+        self._steppers, self._folder = {}, None
         self._exit.close()
         self._taken.clear()
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..config import AUTO, MegaTrainConfig
+from ..config import AUTO, MegaTrainConfig, saves_memory
 from ..memory.sizes import format_size
 
 _MARGIN = 0.03
@@ -45,8 +45,9 @@ def budget_for(setting: int | str, free: int | None) -> int | None:
 
 
 def plan_unified(config: MegaTrainConfig) -> Plan:
-    """With one memory there is nothing to stream, and recompute only costs time unless it is asked for."""
-    return Plan(activations="recompute" if config.activations == "recompute" else "keep", window=0)
+    """With one memory there is nothing to stream, and recompute only costs time unless memory is short."""
+    recomputes = config.activations == "recompute" or (config.activations == AUTO and saves_memory(config))
+    return Plan(activations="recompute" if recomputes else "keep", window=0)
 
 
 def plan_streaming(config: MegaTrainConfig, blocks: Sequence[BlockSize], fixed: int, budget: int | None) -> Plan:
@@ -109,8 +110,8 @@ class HostSize:
 
 
 def check_host(config: MegaTrainConfig, size: HostSize, available: int) -> int:
-    """Returns the budget. ``available`` is what is free now that the weights are in memory."""
-    budget = budget_for(config.host_memory, available + size.weights)
+    """Returns the budget. ``available`` includes what the weights hold now."""
+    budget = budget_for(config.host_memory, available)
     assert budget is not None
     if size.total > budget:
         parts = {"weights": size.weights, "16-bit mirrors": size.mirrors, "gradients": size.gradients}
@@ -118,9 +119,11 @@ def check_host(config: MegaTrainConfig, size: HostSize, available: int) -> int:
             f"{format_size(n)} of {name}" for name, n in (parts | {"optimizer state": size.state}).items() if n
         )
         more = "raise host_memory" if config.host_memory == budget else "free some RAM"
+        smaller = "Freeze some parameters (as LoRA does), " + (
+            "store them in fewer bits" if config.gradients == "fold" else "use preset='8bit' or 'lean'"
+        )
         raise MemoryError(
             f"The model needs {format_size(size.total)} of host memory ({listed}), which does not fit the host's "
-            f"budget of {format_size(budget)}. Freeze some parameters (as LoRA does), use an optimizer with less "
-            f"state, or {more}."
+            f"budget of {format_size(budget)}. {smaller}, or {more}."
         )
     return budget

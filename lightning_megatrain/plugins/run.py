@@ -1,6 +1,6 @@
 """One ``fit``, ``validate``, ``test`` or ``predict``: plans it, and owns its engine and its updater."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -11,26 +11,36 @@ from ..config import AUTO, MegaTrainConfig
 from ..engine.blocks import Block, find_blocks, match_blocks
 from ..engine.engine import Engine
 from ..engine.host_tensor import HostTensor
-from ..engine.sizing import block_size, fixed_bytes, host_size
+from ..engine.packing import Formats
+from ..engine.sizing import block_size, fixed_bytes, held_bytes, host_size
 from ..memory import cuda
-from ..memory.system import available_host_bytes
-from ..optim.adam import is_stock_adam
+from ..memory.codecs import BY_SETTING
+from ..memory.system import available_host_bytes, resident_bytes
+from ..optim.stepper import is_known
 from ..optim.updater import Updater
 from ..planning.plan import BlockSize, Plan, budget_for, check_host, plan_streaming, plan_unified
-from .summary import summary
+from .summary import routing, savings, summary
 
 
 class Run:
     def __init__(
-        self, module: nn.Module, device: torch.device, config: MegaTrainConfig, *, mixed: bool, training: bool
+        self,
+        module: nn.Module,
+        device: torch.device,
+        config: MegaTrainConfig,
+        *,
+        mixed: bool,
+        training: bool,
+        thawed: Collection[str] = (),
     ) -> None:
         _check_parameters(module)
         self._module, self._device, self._config = module, device, config
         self._mixed, self._training = mixed, training
         self._streams = not cuda.shares_host_memory(device)
         self._blocks, self._plan = self._make_plan()
-        self.engine = Engine(device, self._plan)
-        self.updater = Updater(self.engine)
+        self.formats = Formats(module, config, training, thawed)
+        self.engine = Engine(device, self._plan, BY_SETTING[config.link])
+        self.updater = Updater(self.engine, config, self.formats)
 
     def _make_plan(self) -> tuple[list[Block], Plan]:
         config = self._config
@@ -51,15 +61,28 @@ class Run:
         return block_size(name, kind, module, mixed=self._mixed, training=self._training)
 
     def attach(self) -> None:
-        self.engine.attach(self._module, self._blocks)
+        self.engine.attach(self._module, self._blocks, self.formats.wanted)
 
-    def check_host(self, optimizers: Iterable[Optimizer], *, updates_every_backward: bool) -> str:
+    def check_host(self, optimizers: Iterable[Optimizer], *, accumulates: bool, zeroes: bool) -> str:
         """Refuse a model that does not fit the host. Returns the start-up summary."""
         optimizers = list(optimizers) if self._training else []
-        lands = updates_every_backward and all(map(is_stock_adam, optimizers))
-        size = host_size(self._module, optimizers, mirrors=self._mixed and self._streams, lands=lands)
-        budget = check_host(self._config, size, available_host_bytes())
-        return summary(self._module, self._blocks, self._plan, self._device, size, budget)
+        gradients = self._config.gradients if optimizers else None
+        if gradients == "keep" and zeroes and not accumulates and all(map(is_known, optimizers)):
+            gradients = "land"
+        state = sum(self.updater.state_bytes(optimizer, accumulates) for optimizer in optimizers)
+        mirrors = self._mixed and self._streams
+        size = host_size(self._module, self.formats, mirrors=mirrors, gradients=gradients, state=state)
+        # Weights that are mapped from a file hold no memory yet.
+        held = min(held_bytes(self._module), resident_bytes())
+        budget = check_host(self._config, size, available_host_bytes() + held)
+        lines = [summary(self._module, self._blocks, self._plan, self._device, size, budget)]
+        return "\n".join(
+            [*lines, *savings(self._module, self._config, self.formats), *routing(self._module, optimizers)]
+        )
+
+    def pack(self) -> None:
+        """Packing loses bits, so it comes after everything that could refuse the run."""
+        self.engine.repack(self.formats.changes())
 
     def close(self) -> None:
         try:

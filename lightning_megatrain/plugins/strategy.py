@@ -15,10 +15,15 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning_utilities.core.overrides import is_overridden
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import Adam, Optimizer
 
 from ..config import PRESETS, ConfigSource, resolve_config
 from ..engine.modes import as_host
+from ..memory import noise
+from ..optim.adam import steps_as
+from ..optim.fold import Window
+from ..optim.muon_adam import turn_into_muon
+from . import checkpoints, refusals
 from .precision import on_host
 from .run import Run
 
@@ -26,6 +31,8 @@ _Base = SingleDeviceStrategy if TYPE_CHECKING else object
 
 _TORN = "An error interrupted an optimizer step, so some weights have been updated and others have not."
 _torn_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_thawed: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
+"""The names of parameters that were unfrozen during a run, and must never be rounded as frozen ones again."""
 
 
 class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
@@ -86,6 +93,11 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
 
     @optimizers.setter
     def optimizers(self, optimizers: list[Optimizer]) -> None:
+        if self._run is not None:
+            refusals.check_optimizers(self.config, optimizers)
+            for optimizer in optimizers:
+                if self.config.optimizer == "muon" and steps_as(optimizer, Adam):
+                    turn_into_muon(optimizer, self.lightning_module)
         self._namespace.strategies.Strategy.optimizers.fset(self, optimizers)
         if self._run is not None:
             for optimizer in optimizers:
@@ -114,9 +126,13 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
         precision, fitting = self.precision_plugin, trainer.state.fn == "fit"
         self.accelerator.setup(trainer)
         precision.bind(self.root_device)
+        if fitting:
+            refusals.check_loop(self.config, self.lightning_module, precision, self._namespace)
         self.model = precision.convert_module(self.model)
         mixed = precision.precision.endswith("mixed")
-        run = self._run = Run(self.model, self.root_device, self.config, mixed=mixed, training=fitting)
+        thawed = _thawed.get(self.lightning_module, ())
+        run = self._run = Run(self.model, self.root_device, self.config, mixed=mixed, training=fitting, thawed=thawed)
+        _thawed[self.lightning_module] = run.formats.thawed
         precision.updater = run.updater
         run.attach()
         if fitting:
@@ -125,8 +141,9 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
             if run.engine.weights is None:
                 _optimizers_to_device(self.optimizers, self.root_device)
         self.setup_precision_plugin()
-        every_backward = trainer.accumulate_grad_batches == 1 and self._zeroes_after_update()
-        summary = run.check_host(self.optimizers, updates_every_backward=every_backward)
+        accumulates = trainer.accumulate_grad_batches > 1
+        summary = run.check_host(self.optimizers, accumulates=accumulates, zeroes=self._zeroes_after_update())
+        run.pack()
         if fitting or self._summarised is None or self._summarised() is not self.lightning_module:
             rank_zero_info(summary)
             self._summarised = weakref.ref(self.lightning_module)
@@ -168,7 +185,12 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
     def _step(self) -> contextlib.AbstractContextManager[None]:
         return self._run.engine.step() if self._run else contextlib.nullcontext()
 
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        noise.start_batch(self.lightning_module.trainer.global_step, batch_idx)
+
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        if self._run is not None:
+            self._run.updater.begin_step()
         with self._step():
             return super().training_step(*args, **kwargs)
 
@@ -186,8 +208,11 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
 
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         assert self._run is not None
-        last = self._zeroes_after_update() and not self.lightning_module.trainer.fit_loop._should_accumulate()
-        with self._run.engine.backward(update_follows=last):
+        trainer = self.lightning_module.trainer
+        last = self._zeroes_after_update() and not trainer.fit_loop._should_accumulate()
+        clip, by_value = max(float(trainer.gradient_clip_val or 0), 0), trainer.gradient_clip_algorithm == "value"
+        folding = self._run.updater.backward(Window(trainer.accumulate_grad_batches, clip, by_value))
+        with self._run.engine.backward(update_follows=last), folding:
             return super().backward(closure_loss, optimizer, *args, **kwargs)
 
     def _zeroes_after_update(self) -> bool:
@@ -208,6 +233,8 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
             return super().lightning_module_state_dict()
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        thawed = checkpoints.thawed_in(checkpoint)
+        _thawed.setdefault(self.lightning_module, set()).update(thawed)
         super().load_model_state_dict(checkpoint, strict)
         _torn_modules.discard(self.lightning_module)
         if self._run is not None:
@@ -231,6 +258,7 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
                 rank_zero_warn(refusal)  # An error inside ``on_exception`` would stop Lightning's teardown.
                 return
             rank_zero_warn(f"{_TORN} That is the state saved to {str(filepath)!r}.")
+        checkpoint = checkpoints.finished(checkpoint, _thawed.get(self.lightning_module, ()))
         super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def remove_checkpoint(self, filepath: Any) -> None:
@@ -254,7 +282,7 @@ class MegaTrainStrategy(_MegaTrain, SingleDeviceStrategy):
     file named by ``$MEGATRAIN_CONFIG``), then the keyword arguments.
 
     Args:
-        preset: A named group of settings.
+        preset: A named group of settings: ``"exact"``, ``"8bit"``, ``"muon"`` or ``"lean"``.
         config: A YAML file, a mapping or a :class:`MegaTrainConfig`.
     """
 
@@ -270,6 +298,12 @@ class MegaTrainStrategy(_MegaTrain, SingleDeviceStrategy):
         blocks: str | list[str] | None = None,
         activations: str | None = None,
         resident_blocks: int | str | None = None,
+        optimizer: str | None = None,
+        weights: str | None = None,
+        frozen_weights: str | None = None,
+        state: str | None = None,
+        gradients: str | None = None,
+        link: str | None = None,
         **unknown: Any,
     ) -> None:
         super().__init__()
@@ -279,6 +313,12 @@ class MegaTrainStrategy(_MegaTrain, SingleDeviceStrategy):
             "blocks": blocks,
             "activations": activations,
             "resident_blocks": resident_blocks,
+            "optimizer": optimizer,
+            "weights": weights,
+            "frozen_weights": frozen_weights,
+            "state": state,
+            "gradients": gradients,
+            "link": link,
         }
         given = {name: value for name, value in settings.items() if value is not None}
         self.config = resolve_config(preset, config, given | unknown)

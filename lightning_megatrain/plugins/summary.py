@@ -1,16 +1,23 @@
 """The lines that are logged at start-up."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
+from ..config import MegaTrainConfig
 from ..engine.blocks import Block
+from ..engine.packing import Formats
 from ..memory.sizes import format_count, format_size
+from ..optim.muon import ADAM
+from ..optim.muon_adam import MuonAdam
 from ..planning.plan import HostSize, Plan
 
 _KINDS_SHOWN = 3
+_NAMES_SHOWN = 16
 
 
 def summary(
@@ -35,3 +42,34 @@ def summary(
         f"  host: about {format_size(host.total)} of {format_size(host_budget)} plus activations\n"
         f"  {device}: {on_device}; activations: {plan.activations}"
     )
+
+
+def savings(module: nn.Module, config: MegaTrainConfig, formats: Formats) -> Iterator[str]:
+    counts: Counter[str] = Counter()
+    for parameter in module.parameters():
+        if codec := formats.wanted(parameter):
+            counts[codec.name] += parameter.numel()
+    parts = [f"{format_count(count)} weights packed as {name}" for name, count in counts.items()]
+    for name in ("state", "gradients", "link"):
+        if getattr(config, name) != getattr(MegaTrainConfig, name):
+            parts.append(f"{name}: {getattr(config, name)}")
+    if parts:
+        yield f"  lossy: {'; '.join(parts)}"
+
+
+def routing(module: nn.Module, optimizers: Iterable[Optimizer]) -> Iterator[str]:
+    names = {id(parameter): re.sub(r"\.\d+(?=\.)", ".*", name) for name, parameter in module.named_parameters()}
+    members = [
+        (parameter, "Adam" if route == ADAM else "Muon")
+        for optimizer in optimizers
+        if isinstance(optimizer, MuonAdam)
+        for group in optimizer.param_groups
+        for parameter, route in zip(group["params"], group["routes"], strict=True)
+        if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
+    ]
+    for rule in ("Muon", "Adam") if members else ():
+        taken = sorted((parameter for parameter, to in members if to == rule), key=lambda p: -p.numel())
+        kinds = list(dict.fromkeys(names.get(id(parameter), "(outside the module)") for parameter in taken))
+        more = [f"{len(kinds) - _NAMES_SHOWN} more"] * (len(kinds) > _NAMES_SHOWN)
+        listed = ", ".join(kinds[:_NAMES_SHOWN] + more) or "nothing"
+        yield f"  {rule} takes {format_count(sum(parameter.numel() for parameter in taken))}: {listed}"

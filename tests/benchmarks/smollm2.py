@@ -19,16 +19,8 @@ class Losses(L.Callback):
         self.values.append(outputs["loss"].item())
 
 
-class WithExactNorm(FineTune):
-    """Torch's CPU kernel, which the simulator runs, sums a norm in fp32 and is off by 0.1% on the embedding."""
-
-    def configure_gradient_clipping(self, optimizer, gradient_clip_val=None, gradient_clip_algorithm=None):
-        norm = torch.stack([p.grad.double().norm() for p in self.parameters()]).norm().float()
-        torch.nn.utils.clip_grads_with_norm_(self.parameters(), gradient_clip_val, norm)
-
-
-def run(streamed, steps, schedule, kind=FineTune):
-    module, losses = kind(steps=schedule), Losses()
+def run(streamed, steps, schedule):
+    module, losses = FineTune(steps=schedule), Losses()
     trainer = L.Trainer(
         strategy="megatrain" if streamed else L.pytorch.strategies.SingleDeviceStrategy("sim:0"),
         accelerator="sim",
@@ -54,16 +46,13 @@ def main():
     harness.use_device("sim")
 
     plain, _, plain_peak = run(False, arguments.compared, arguments.steps)
-    control, _, _ = run(False, arguments.compared, arguments.steps, WithExactNorm)
     harness.cap_device(CAP)
     ours, (before, after), peak = run(True, arguments.steps, arguments.steps)
     print(f"device peak: plain {plain_peak:.0f} MiB, megatrain {peak:.0f} MiB of {CAP / 2**20:.0f}")
     print(f"held-out loss: {before:.4f} -> {after:.4f} after {arguments.steps} steps")
-    for step, losses in enumerate(zip(plain, control, ours, strict=False), 1):
-        print("step {}: plain {:.6f}, plain with an fp64 norm {:.6f}, megatrain {:.6f}".format(step, *losses))
-    # Adam's first update does not depend on the gradient's scale, so the norm first shows in the third loss.
-    torch.testing.assert_close(ours[:2], plain[:2], rtol=1e-5, atol=0)
-    torch.testing.assert_close(ours[: len(control)], control, rtol=1e-5, atol=0)
+    for step, losses in enumerate(zip(plain, ours, strict=False), 1):
+        print("step {}: plain {:.6f}, megatrain {:.6f}".format(step, *losses))
+    torch.testing.assert_close(ours[: len(plain)], plain, rtol=1e-5, atol=0)
     assert after < before
 
 

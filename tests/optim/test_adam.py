@@ -8,8 +8,8 @@ from harness import TO_16_BIT_ROUNDING, Task, both_ways, make_trainer
 
 from lightning_megatrain.memory.workers import Workers
 from lightning_megatrain.optim import adam
-from lightning_megatrain.optim.adam import is_stock_adam
 from lightning_megatrain.optim.adam_kernel import AdamScalars, adam_tasks, adam_twin
+from lightning_megatrain.optim.stepper import is_known
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 
@@ -91,4 +91,4 @@ def test_an_optimizer_that_needs_the_device_is_refused():
 
 def test_the_kernel_still_takes_adamw_after_anything_was_compiled():
     torch.compile(torch.sin, backend="eager")(torch.ones(1))
-    assert is_stock_adam(torch.optim.AdamW([torch.ones(1, requires_grad=True)]))
+    assert is_known(torch.optim.AdamW([torch.ones(1, requires_grad=True)]))

@@ -31,7 +31,21 @@ def test_adamw_with_accumulation_and_clipping(name, precision, training):
         both_ways(builder(name, training), **options)
     else:
         both_ways(builder(name, training), max_steps=1, **options)
-        both_ways(builder(name, training), tolerance=TO_16_BIT_ROUNDING, **options)
+        both_ways(lambda: without_key_biases(builder(name, training)()), tolerance=TO_16_BIT_ROUNDING, **options)
+
+
+def without_key_biases(module):
+    """Softmax cancels them, so their gradient is nothing but rounding noise. The exact tests below hold them."""
+    for name, parameter in module.named_parameters():
+        parameter.requires_grad_(not name.endswith(("key.bias", "k_proj.bias")))
+    return module
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("name", CORE)
+def test_adamw_with_clipping_changes_no_bit(name, precision):
+    both_ways(builder(name, True), precision=precision, gradient_clip_val=0.5, tolerance=EXACT)
 
 
 @pytest.mark.simulated

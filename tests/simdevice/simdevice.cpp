@@ -699,11 +699,14 @@ at::Generator cpu_generator(const IValue& value) {
 
 // Whether an op must compute in a wider type than its operands' to act as it does on CUDA. 16-bit
 // products accumulate in fp32 (and are up to 25 times slower otherwise, on CPUs without bf16
-// instructions); histc counts integers, which the CPU kernel refuses.
+// instructions); histc counts integers, which the CPU kernel refuses. A root is correctly rounded,
+// where the CPU's last bit depends on the processor, and a norm does not lose digits in a long sum.
 bool computes_wider(const c10::FunctionSchema& schema, c10::ArrayRef<IValue> operands) {
   static const std::set<std::string> products{"aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm"};
   if (!schema.overload_name().empty()) return false;
   if (schema.name() == "aten::histc") return !operands[0].toTensor().is_floating_point();
+  if (schema.name() == "aten::sqrt" || (schema.name() == "aten::linalg_vector_norm" && operands.back().isNone()))
+    return operands[0].toTensor().scalar_type() == c10::kFloat;
   if (!products.count(schema.name())) return false;
   const auto dtype = operands[0].toTensor().scalar_type();
   return c10::isReducedFloatingType(dtype) && std::ranges::all_of(operands, [&](const IValue& value) {
@@ -714,8 +717,9 @@ bool computes_wider(const c10::FunctionSchema& schema, c10::ArrayRef<IValue> ope
 void call_cpu_kernel(const c10::OperatorHandle& op, Stack* stack, size_t base) {
   if (!computes_wider(op.schema(), c10::ArrayRef<IValue>(*stack).slice(base))) return op.redispatchBoxed(kCpuKeys, stack);
   const auto dtype = (*stack)[base].toTensor().scalar_type();
+  const auto wider = dtype == c10::kFloat ? c10::kDouble : c10::kFloat;
   for (size_t i = base; i < stack->size(); ++i)
-    map_tensors((*stack)[i], [](const Tensor& tensor) { return tensor.to(c10::kFloat); });
+    map_tensors((*stack)[i], [wider](const Tensor& tensor) { return tensor.to(wider); });
   op.redispatchBoxed(kCpuKeys, stack);
   stack->back() = stack->back().toTensor().to(dtype);
 }

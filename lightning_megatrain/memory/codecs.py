@@ -1,0 +1,158 @@
+"""Codecs, in plain torch. This is what runs on a device, and the oracle of the host's kernels.
+
+Note [Codecs]
+Elements are packed in groups of 32, each followed by its own scale. So an outlier costs only its neighbours their
+precision, and any run of groups is a slice of bytes. Zero bytes decode to zeros. A group that holds a non-finite value
+decodes to NaN throughout. With a seed rounding is stochastic and unbiased, and without one it is to the nearest value.
+
+Checkpoints hold these bytes. docs/memory.md gives their layout, and a change needs a new format version.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .formats import FORMATS
+from .noise import noise
+
+GROUP = 32
+INT8_KIND, INT4_KIND, LOG8_KIND = range(len(FORMATS), len(FORMATS) + 3)
+
+CURVE = 0.45
+"""How much closer 4-bit levels lie near zero, where most values are. 0 would space them evenly."""
+HALF = 2**19
+"""The noise that rounds to the nearest."""
+INFINITY = 0x7F800000
+
+
+@dataclass(frozen=True, eq=False)
+class Codec:
+    name: str
+    kind: int
+    """What kernels know it by."""
+    group_bytes: int
+    encode: Callable[[Tensor, int | None], Tensor]
+    """From a flat tensor and a seed to bytes."""
+    decode: Callable[[Tensor], Tensor]
+    """From bytes to a flat tensor, of whole groups unless the codec has a ``dtype``."""
+    dtype: torch.dtype | None = None
+    """Set if the bytes are simply a tensor of this type."""
+
+    def size(self, count: int) -> int:
+        return count * self.dtype.itemsize if self.dtype else -(-count // GROUP) * self.group_bytes
+
+
+def _plain(name: str, dtype: torch.dtype) -> Codec:
+    def encode(values: Tensor, seed: int | None) -> Tensor:
+        if seed is not None and dtype is torch.bfloat16:
+            values = values.float()
+            bits = (values.view(torch.int32) + (noise(seed, values.numel(), values.device) >> 4)) & -0x10000
+            values = torch.where(values.isnan(), values, bits.view(torch.float32))
+        return values.to(dtype).view(torch.uint8)
+
+    return Codec(name, FORMATS[dtype], GROUP * dtype.itemsize, encode, lambda data: data.view(dtype), dtype)
+
+
+def _grouped(values: Tensor, seed: int | None) -> tuple[Tensor, Tensor]:
+    """The values in rows, and the noise of each."""
+    groups = F.pad(values.float(), (0, -values.numel() % GROUP)).view(-1, GROUP)
+    if seed is None:
+        return groups, groups.new_full((), HALF, dtype=torch.int32)
+    return groups, noise(seed, groups.numel(), groups.device).view_as(groups)
+
+
+def _top_bits(groups: Tensor) -> Tensor:
+    """Of each group's largest magnitude. NaN counts as infinite."""
+    return (groups.view(torch.int32) & 0x7FFFFFFF).amax(1, keepdim=True).clamp(max=INFINITY)
+
+
+def _fraction(bits: Tensor) -> Tensor:
+    """Strictly between 0 and 1, and coarse enough that adding it to 127 cannot round up."""
+    return ((bits >> 4).float() + 0.5) * 2**-16
+
+
+def _bytes(*columns: Tensor) -> Tensor:
+    return torch.cat([(column & 0xFF).to(torch.uint8) for column in columns], 1).view(-1)
+
+
+def _two_bytes(rows: Tensor) -> Tensor:
+    return rows[:, -2:-1].int() | rows[:, -1:].int() << 8
+
+
+def _encode_int8(values: Tensor, seed: int | None) -> Tensor:
+    """The scale is a power of two, so values that it has rounded once stay as they are, and are exact in bf16."""
+    groups, bits = _grouped(values, seed)
+    top = _top_bits(groups)
+    finite = top < INFINITY
+    exponent = (((top + 0x1FFFF) >> 23) - 6).clamp(min=1)
+    levels = (groups * ((254 - exponent) << 23).view(torch.float32) + _fraction(bits)).floor_()
+    return _bytes(torch.where(finite, levels, 0.0).int(), torch.where(finite, exponent, 255))
+
+
+def _decode_int8(data: Tensor) -> Tensor:
+    rows = data.view(-1, GROUP + 1)
+    return (rows[:, :GROUP].view(torch.int8) * (rows[:, GROUP:].int() << 23).view(torch.float32)).view(-1)
+
+
+def _level(position: Tensor) -> Tensor:
+    return position + CURVE * position * (position - 1)
+
+
+def _encode_int4(values: Tensor, seed: int | None) -> Tensor:
+    """Zero, eight positive levels and seven negative ones. Both ends are the group's scale."""
+    groups, bits = _grouped(values, seed)
+    top = (_top_bits(groups) + 0xFFFF) >> 16
+    share = (groups.abs() / (top << 16).view(torch.float32)).nan_to_num_(0.0)
+    negative = groups < 0
+    steps = 8 - negative.float()
+    position = ((share * (4 * CURVE) + (1 - CURVE) ** 2).sqrt_() - (1 - CURVE)) * (0.5 / CURVE)
+    below = torch.minimum((position * steps).trunc_(), steps - 1)
+    low, high = _level(below / steps), _level((below + 1) / steps)
+    magnitude = below.int() + (share - low > _fraction(bits) * (high - low))
+    codes = torch.where(negative, -magnitude, magnitude) & 15
+    top = torch.where(top < INFINITY >> 16, top, 0x7FC0)
+    return _bytes(codes[:, : GROUP // 2] | codes[:, GROUP // 2 :] << 4, top, top >> 8)
+
+
+@functools.cache
+def _levels(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        codes = torch.arange(16, dtype=torch.float32, device="cpu")
+        return torch.where(codes <= 8, _level(codes / 8), -_level((16 - codes) / 7)).to(device)
+
+
+def _decode_int4(data: Tensor) -> Tensor:
+    rows = data.view(-1, GROUP // 2 + 2)
+    pairs = rows[:, : GROUP // 2]
+    codes = torch.cat([pairs & 15, pairs >> 4], 1).view(-1).int()
+    levels = _levels(data.device).index_select(0, codes).view(-1, GROUP)
+    return levels.mul_((_two_bytes(rows) << 16).view(torch.float32)).view(-1)
+
+
+def _encode_log8(values: Tensor, seed: int | None) -> Tensor:
+    """For magnitudes: eight levels to an octave, down from the group's largest. Only zero becomes zero."""
+    groups, bits = _grouped(values, seed)
+    magnitudes = (groups.view(torch.int32) & 0x7FFFFFFF).clamp_(max=INFINITY)
+    levels = (magnitudes + bits) >> 20
+    top = levels.amax(1, keepdim=True)
+    return _bytes(torch.where(magnitudes == 0, 0, (levels - top + 255).clamp_(min=1)), top, top >> 8)
+
+
+def _decode_log8(data: Tensor) -> Tensor:
+    rows = data.view(-1, GROUP + 2)
+    codes, top = rows[:, :GROUP].int(), _two_bytes(rows)
+    values = torch.where(codes == 0, 0, (codes + top - 255) << 20).view(torch.float32)
+    return torch.where(top < INFINITY >> 20, values, torch.nan).view(-1)
+
+
+FP32, BF16, FP16 = _plain("fp32", torch.float32), _plain("bf16", torch.bfloat16), _plain("fp16", torch.float16)
+INT8 = Codec("int8", INT8_KIND, GROUP + 1, _encode_int8, _decode_int8)
+INT4 = Codec("int4", INT4_KIND, GROUP // 2 + 2, _encode_int4, _decode_int4)
+LOG8 = Codec("log8", LOG8_KIND, GROUP + 2, _encode_log8, _decode_log8)
+
+PLAIN = {codec.dtype: codec for codec in (FP32, BF16, FP16)}
+BY_SETTING = {"native": None} | {codec.name: codec for codec in (BF16, INT8, INT4)}

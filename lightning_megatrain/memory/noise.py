@@ -1,0 +1,58 @@
+"""The noise of stochastic rounding.
+
+It is a hash of a seed and an element's position, so it is the same on any device and with any number of threads, and
+draws nothing from the generators that the model uses. Seeds follow from the batch, so a resumed run repeats them.
+"""
+
+import hashlib
+from collections import Counter
+from typing import Any
+
+import torch
+from numba import uint32
+from torch import Tensor
+
+from .formats import inlined
+
+_STRIDE, _FIRST, _SECOND = 0x9E3779B1, 0x7FEB352D, 0x846CA68B
+
+_batch: tuple[int, ...] = ()
+_drawn: Counter[object] = Counter()
+
+
+def start_batch(*position: int) -> None:
+    global _batch
+    _batch = position
+    _drawn.clear()
+
+
+def fresh_seed(*purpose: int | str) -> int:
+    """Each purpose has a sequence of its own, so the order in which weights are served does not matter."""
+    _drawn[purpose] += 1
+    return int.from_bytes(hashlib.blake2s(repr((_batch, purpose, _drawn[purpose])).encode(), digest_size=4).digest())
+
+
+def advanced(seed: int | None, position: int) -> int | None:
+    """The seed whose noise starts at that position of this one's."""
+    return None if seed is None else (seed + position * _STRIDE) % 2**32
+
+
+@inlined
+def noise_at(seed: Any, position: Any) -> Any:
+    """20 random bits."""
+    bits = uint32(uint32(position) * uint32(_STRIDE) + uint32(seed))
+    bits = uint32(uint32(bits ^ uint32(bits >> uint32(16))) * uint32(_FIRST))
+    bits = uint32(uint32(bits ^ uint32(bits >> uint32(15))) * uint32(_SECOND))
+    return uint32(bits >> uint32(12))
+
+
+def noise(seed: int, count: int, device: torch.device) -> Tensor:
+    """The twin of :func:`noise_at`. Torch has no unsigned shift, hence the masks."""
+    bits = torch.arange(count, dtype=torch.int32, device=device).mul_(_signed(_STRIDE)).add_(_signed(seed))
+    bits = bits.bitwise_xor_((bits >> 16).bitwise_and_(0xFFFF)).mul_(_signed(_FIRST))
+    bits = bits.bitwise_xor_((bits >> 15).bitwise_and_(0x1FFFF)).mul_(_signed(_SECOND))
+    return (bits >> 12).bitwise_and_(0xFFFFF)
+
+
+def _signed(bits: int) -> int:
+    return bits - (bits >> 31 << 32)

@@ -1,0 +1,141 @@
+"""A store: a flat run of values, in some codec, on some device."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import codec_kernels
+from .codecs import PLAIN, Codec
+from .layout import flat
+from .noise import advanced
+from .workers import Workers, pieces
+
+_DEVICE_PIECE = 2**22
+"""Elements. It bounds the temporaries of a codec that runs on a device."""
+_HOST_PIECE = 2**18
+_NOTHING = (0, np.empty(0, np.uint8), -1)
+
+
+class Store:
+    def __init__(self, data: Tensor, codec: Codec, count: int, start: int = 0, whole: "Store | None" = None) -> None:
+        """``data`` is the bytes. ``start`` is where a part lies in its ``whole``, which decides its noise."""
+        self.data, self.codec, self.count, self.start, self._whole = data, codec, count, start, whole
+        self.writes = 0
+        """Grows with each write to it or to a part of it."""
+
+    def note_write(self) -> None:
+        (self._whole or self).writes += 1
+
+    @classmethod
+    def over(cls, tensor: Tensor) -> "Store":
+        """A dense tensor's own memory."""
+        return cls(flat(tensor.data).view(torch.uint8), PLAIN[tensor.dtype], tensor.numel())
+
+    @classmethod
+    def empty(cls, codec: Codec, count: int, device: torch.device) -> "Store":
+        with torch.inference_mode(False):
+            return cls(torch.empty(codec.size(count), dtype=torch.uint8, device=device), codec, count)
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + self.count)
+
+    def part(self, span: slice) -> "Store":
+        """``span`` starts a group, and ends one or the store."""
+        data = self.data[self.codec.size(span.start) : self.codec.size(span.stop)]
+        return Store(data, self.codec, span.stop - span.start, self.start + span.start, self._whole or self)
+
+    def with_data(self, data: Tensor) -> "Store":
+        return Store(data, self.codec, self.count, self.start)
+
+    def read(self, dtype: torch.dtype = torch.float32, workers: Workers | None = None) -> Tensor:
+        """A new flat tensor, whose ``_version`` is zero."""
+        if self.codec.dtype is not None:
+            return self.data.view(self.codec.dtype).to(dtype, copy=True)
+        if dtype not in PLAIN:
+            return self.read(torch.float32, workers).to(dtype)
+        values = torch.empty(self.count, dtype=dtype, device=self.data.device)
+        combine(Store.over(values), self, workers=workers)
+        return values
+
+    def write(self, values: Tensor, seed: int | None = None, workers: Workers | None = None) -> "Store":
+        """Take the elements of a tensor on the same device, in their logical order."""
+        values = values.contiguous() if values.dtype in PLAIN else values.float().contiguous()
+        combine(self, Store.over(values), seed=seed, workers=workers)
+        return self
+
+    def load(self) -> Tensor:
+        """In torch, all at once. The result is fp32, and may be the store's own memory."""
+        return self.codec.decode(self.data)[: self.count].float()
+
+    def save(self, values: Tensor, seed: int | None) -> None:
+        """In torch, all at once."""
+        self.data.copy_(self.codec.encode(values, advanced(seed, self.start)))
+
+
+def combine(
+    target: Store,
+    source: Store,
+    keep: float = 0.0,
+    rate: float = 1.0,
+    *,
+    seed: int | None = None,
+    mirror: Store | None = None,
+    workers: Workers | None = None,
+) -> None:
+    """``target = target * keep + source * rate``, with a copy of the result for ``mirror``."""
+    stores = [(target, seed), (source, None), (mirror, None)]
+    run(codec_kernels.combine, combine_twin, stores, (np.float32(keep), np.float32(rate)), workers)
+
+
+def combine_twin(stores: Sequence[Any], keep: float, rate: float) -> None:
+    (target, seed), (source, _), (mirror, _) = stores
+    values = source.load()
+    if keep != 0:
+        values = (target.load() * float(keep)).add_(values, alpha=float(rate))
+    elif rate != 1:
+        values = values * float(rate)
+    target.save(values, seed)
+    if mirror is not None:
+        mirror.save(values, None)
+
+
+def run(
+    kernel: Callable[..., None],
+    twin: Callable[..., None],
+    stores: Sequence[tuple[Store | None, int | None]],
+    scalars: Iterable[Any],
+    workers: Workers | None,
+) -> None:
+    """Work through stores of one length, each with its seed: by the kernel on the host, and by its twin elsewhere.
+
+    The first store is the result.
+    """
+    first = next(store for store, _ in stores if store is not None)
+    first.note_write()
+    if not first.data.is_cpu:
+        for piece in pieces(first.count, _DEVICE_PIECE):
+            twin([(store and store.part(piece), seed) for store, seed in stores], *scalars)
+        return
+    arrays = [store and store.data.numpy() for store, _ in stores]
+
+    def task(piece: slice) -> None:
+        operands = [
+            _NOTHING if store is None else _operand(store, array, piece, seed)
+            for (store, seed), array in zip(stores, arrays, strict=True)
+        ]
+        kernel(*operands, piece.stop - piece.start, *scalars)
+
+    if workers is None:
+        task(slice(0, first.count))
+    else:
+        workers.run([functools.partial(task, piece) for piece in pieces(first.count, _HOST_PIECE)])
+
+
+def _operand(store: Store, array: Any, piece: slice, seed: int | None) -> tuple[int, Any, int]:
+    codec, seed = store.codec, advanced(seed, store.start + piece.start)
+    return codec.kind, array[codec.size(piece.start) : codec.size(piece.stop)], -1 if seed is None else seed

@@ -1,0 +1,233 @@
+"""``gradients: fold``: each matrix's gradient goes into the optimizer's state during the backward, and is then dropped.
+
+In the backward that an update follows, the weight moves at once too. A gradient that is not yet whole when it arrives,
+as a tied weight's is not, is kept and stepped with the vectors in the update.
+"""
+
+import contextlib
+import functools
+import math
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..engine.engine import Engine
+from ..engine.modes import as_host, graph_is_retained
+from ..engine.weight import Weight
+from . import gradients
+from .clip_estimate import NormEstimate, remember, square_of
+from .stand_in import KEEP, Folded
+from .stepper import Job, Member, Stepper
+
+_SETTINGS = ("lr", "weight_decay", "betas", "eps", "momentum")
+
+
+@dataclass(frozen=True)
+class Window:
+    """What the Trainer will do with the gradients of the micro-batches up to the next update."""
+
+    micro_batches: int = 1
+    clip: float = 0.0
+    by_value: bool = False
+
+
+class Folder:
+    def __init__(self, engine: Engine, stepper: Stepper) -> None:
+        self._engine, self._stepper = engine, stepper
+        self._window = Window()
+        self._members: dict[int, Member] = {}
+        self._estimate: NormEstimate | None = None
+        self._queue: deque[tuple[Weight, Job]] = deque()
+        self._seen: set[int] = set()
+        """In this backward."""
+        self._squares: dict[int, Tensor] = {}
+        """By member, since the last update."""
+        self._dropped: Tensor | int = 0
+        self._stand_ins: dict[int, tuple[Tensor, Folded]] = {}
+        self._before_update: Callable[[], None] | None = None
+        self._settings_used: list[Any] | None = None
+        self._warned = False
+
+    @contextlib.contextmanager
+    def updating(self, before_update: Callable[[], None]) -> Iterator[None]:
+        """Wraps the closure of ``optimizer.step``. ``before_update`` is called before a weight moves."""
+        self._before_update = before_update
+        try:
+            yield
+        finally:
+            self._before_update = None
+
+    @contextlib.contextmanager
+    def backward(self, window: Window) -> Iterator[None]:
+        stepper = self._stepper
+        self._window, stepper.accumulates = window, window.micro_batches > 1
+        with contextlib.ExitStack() as stack:
+            with as_host():
+                self._remove_stand_ins()
+                members = stepper.members()
+                self._members = {id(m.parameter): m for m in members if stepper.can_step(m) and m.parameter.dim() >= 2}
+                self._estimate = NormEstimate(members, stepper.optimizer.param_groups)
+                stack.callback(self._queue.clear)
+                stack.callback(self._seen.clear)
+                stack.enter_context(stepper.finishing())
+                self._listen(stack)
+            yield
+            with as_host(), torch.no_grad():
+                self._work_off(0)
+        with as_host():
+            self._put_stand_ins([member.parameter for member in members if member.index in self._squares])
+
+    def _listen(self, stack: contextlib.ExitStack) -> None:
+        if self._engine.weights is not None:
+            self._engine.fold = self._from_engine
+            stack.callback(setattr, self._engine, "fold", None)
+            return
+        for member in self._members.values():
+            if member.parameter.requires_grad and not member.parameter._post_accumulate_grad_hooks:
+                stack.enter_context(member.parameter.register_post_accumulate_grad_hook(self._from_autograd))
+
+    def _from_autograd(self, parameter: Tensor) -> None:
+        gradient = parameter.grad
+        ordinary = gradient is not None and gradient.layout is torch.strided and not torch.is_grad_enabled()
+        if self._is_first(parameter) and ordinary and not graph_is_retained():
+            parameter.grad = None
+            self._run(self._job(self._members[id(parameter)], gradient))
+
+    def _from_engine(self, weight: Weight, gradient: Tensor) -> bool:
+        """Returns whether the gradient was taken."""
+        parameter = weight.parameter
+        is_whole = not (weight.gradient.uses or weight.gradient.is_hidden or graph_is_retained())
+        takes = self._is_first(parameter) and is_whole and parameter.grad is None and id(parameter) in self._members
+        self._work_off(2 * self._engine.window)
+        if takes:
+            self._queue.append((weight, self._job(self._members[id(parameter)], gradient)))
+        return takes
+
+    def _is_first(self, parameter: Tensor) -> bool:
+        if id(parameter) in self._seen:
+            raise RuntimeError(
+                f"A parameter of shape {list(parameter.shape)} got a second gradient after `gradients: fold` had used "
+                "its first. That happens to a weight which is shared between reentrant checkpoints, and with several "
+                f"backwards in `LightningModule.backward`. {KEEP}, or pass use_reentrant=False."
+            )
+        return True
+
+    def _work_off(self, limit: int) -> None:
+        """A weight waits for the rest of its block's backward, since moving it earlier would need a copy of it."""
+        size = sum(weight.host.numel() * 2 for weight, _ in self._queue)
+        while self._queue and (size > limit or not self._queue[0][0].is_needed):
+            weight, job = self._queue.popleft()
+            size -= weight.host.numel() * 2
+            self._run(job)
+
+    def _job(self, member: Member, gradient: Any) -> Job:
+        assert self._estimate is not None
+        self._seen.add(id(member.parameter))
+        window, square = self._window, square_of(gradient)
+        limit, finite = window.clip / math.sqrt(window.micro_batches), square.isfinite()
+        square = torch.where(finite, square, 0.0)
+        self._squares[member.index] = square + self._squares.get(member.index, 0.0)
+        self._dropped = ~finite | self._dropped
+        gradient = torch.where(finite, gradient, 0.0)
+        if limit and window.by_value:
+            gradient.clamp_(-limit, limit)
+        elif limit:
+            gradient.mul_(self._estimate.factor(member, square, limit))
+        return self._stepper.prepare(member, gradient, 1.0, last=self._before_update is not None)
+
+    def _run(self, job: Job) -> None:
+        if self._before_update is not None and self._settings_used is None:
+            self._before_update()
+            self._settings_used = self._settings()
+        self._stepper.run(job)
+
+    def _settings(self) -> list[Any]:
+        return [[repr(group.get(name)) for name in _SETTINGS] for group in self._stepper.optimizer.param_groups]
+
+    # Stand-ins. Call as host.
+
+    def _put_stand_ins(self, parameters: list[Tensor], spent: bool = False) -> None:
+        for parameter in parameters:
+            weight = self._engine.weight_of(parameter)
+            if parameter.grad is None and not (weight and weight.gradient.is_hidden):
+                stand_in = parameter.grad = Folded.of(parameter)
+                stand_in.is_spent = spent
+                self._stand_ins[id(parameter)] = parameter, stand_in
+
+    def _remove_stand_ins(self, check: bool = True) -> list[Tensor]:
+        entries, self._stand_ins = list(self._stand_ins.values()), {}
+        changed = any(parameter.grad is not stand_in and not stand_in.is_spent for parameter, stand_in in entries)
+        for parameter, stand_in in entries:
+            if parameter.grad is stand_in:
+                parameter.grad = None
+        if changed and check:
+            raise RuntimeError(
+                "Gradients were zeroed or replaced before the update, but under `gradients: fold` the optimizer has "
+                f"them already. {KEEP}. Non-finite gradients are dropped without your help."
+            )
+        return [parameter for parameter, _ in entries]
+
+    def begin_step(self) -> None:
+        if any(stand_in.is_spent for _, stand_in in self._stand_ins.values()):
+            self._remove_stand_ins()
+
+    def close(self) -> None:
+        self._remove_stand_ins(check=False)
+
+    # The update. Call as host.
+
+    def check_clip(self, limit: float, by_value: bool) -> None:
+        """The Trainer asks for what has been done already. Anything else comes too late."""
+        if self._squares and (limit, by_value) != (self._window.clip, self._window.by_value):
+            raise RuntimeError(
+                f"Under `gradients: fold`, only the Trainer's `gradient_clip_val` can clip. {KEEP}, or use that."
+            )
+
+    def settle(self) -> Callable[[], None]:
+        """Give the gradients that were kept what the folded ones got. Returns what to call after the update."""
+        folded, used, self._settings_used = self._remove_stand_ins(), self._settings_used, None
+        if used is not None and used != self._settings()[: len(used)]:
+            raise RuntimeError(
+                "The optimizer's settings changed between the backward and the update, but under `gradients: fold` "
+                f"weights move during the backward. Change them before it, or {KEEP.lower()}."
+            )
+        members, window, engine = self._stepper.members(), self._window, self._engine
+        squares = [0.0] * len(members)
+        if self._squares:
+            for index, square in zip(self._squares, torch.stack([*self._squares.values()]).tolist(), strict=True):
+                squares[index] = square
+        dropped, self._dropped, self._squares = bool(self._dropped), 0, {}
+        indices = {id(member.parameter): member.index for member in members}
+        kept = gradients.collect(engine, [member.parameter for member in members])
+        for gradient in kept:
+            if math.isfinite(square := gradients.squared_norm(engine, gradient)):
+                squares[indices[id(gradient.parameter)]] += square
+            else:
+                gradient.tensor.detach().zero_()
+                dropped = True
+        if window.clip and window.by_value:
+            gradients.clip_by_value(engine, [gradient.parameter for gradient in kept], window.clip)
+        elif window.clip:
+            norm = torch.tensor(math.sqrt(sum(squares)), device="cpu")
+            factor = gradients.clip_factor(norm, window.clip).item()
+            for gradient in kept:
+                gradient.multiply(factor)
+            remember(self._stepper.optimizer.param_groups, squares)
+        self._warn(dropped, sum(g.tensor.numel() for g in kept), sum(parameter.numel() for parameter in folded))
+        return functools.partial(self._put_stand_ins, folded, spent=True)
+
+    def _warn(self, dropped: bool, kept: int, folded: int) -> None:
+        if dropped:
+            warnings.warn("megatrain: a gradient was not finite, so `gradients: fold` took it as zero.", stacklevel=2)
+        if kept > max(folded, 2**24) and not self._warned:
+            self._warned = True
+            warnings.warn(
+                "megatrain: most gradients are kept in spite of `gradients: fold`, which takes up to 4 more bytes for "
+                "each. Their weights are used several times in a step, or have hooks.",
+                stacklevel=2,
+            )
