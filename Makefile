@@ -27,7 +27,7 @@ benchmark: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet '$(TORCH)' --editable '.[test,lint]'
+	$(VENV)/bin/python -m pip install --quiet '$(TORCH)' --editable '.[test,lint,plots]'
 	touch $@
 
 $(OLDEST)/installed: pyproject.toml

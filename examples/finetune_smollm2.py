@@ -17,19 +17,23 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 PROMPT = 'The "with" statement'
 
 
+def manual():
+    """Whole topics are held out, and a paragraph that two topics share is used once."""
+    seen, parts = set(), {"train": [], "held out": []}
+    for number, topic in enumerate(sorted(topics)):
+        paragraphs = [paragraph for paragraph in topics[topic].split("\n\n") if paragraph not in seen]
+        seen.update(paragraphs)
+        parts["held out" if number % 10 == 5 else "train"] += paragraphs
+    return {part: "\n\n".join(paragraphs) for part, paragraphs in parts.items()}
+
+
 class FineTune(L.LightningModule):
     def __init__(self, name=MODEL, steps=20, batch_size=2, length=128, lr=1e-4):
         super().__init__()
         self.save_hyperparameters()
         self.tokenizer = AutoTokenizer.from_pretrained(name)
         self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_kernels=False).train()
-        # Whole topics are held out, and a paragraph that two topics share is used once.
-        seen, parts = set(), {"train": [], "held out": []}
-        for number, topic in enumerate(sorted(topics)):
-            paragraphs = [paragraph for paragraph in topics[topic].split("\n\n") if paragraph not in seen]
-            seen.update(paragraphs)
-            parts["held out" if number % 10 == 5 else "train"] += paragraphs
-        self.rows = {part: self.pack("\n\n".join(paragraphs)) for part, paragraphs in parts.items()}
+        self.rows = {part: self.pack(text) for part, text in manual().items()}
 
     def pack(self, text):
         tokens = torch.tensor(self.tokenizer(text, verbose=False).input_ids)

@@ -51,3 +51,17 @@ def fresh_device():
 def where(request):
     """Runs a test on the device with streaming and recompute forced, and on CPU with the defaults."""
     return request.param
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("device", marks=pytest.mark.streaming),
+        "cpu",
+        pytest.param("unified", marks=pytest.mark.simulated),
+    ]
+)
+def anywhere(request, monkeypatch):
+    """As ``where``, and also on a device that shares the host's memory, as MPS does."""
+    if request.param == "unified":
+        monkeypatch.setattr("lightning_megatrain.memory.cuda.shares_host_memory", lambda device: True)
+    return "cpu" if request.param == "cpu" else "device"

@@ -234,6 +234,16 @@ def assert_same(actual, expected, tolerance=TO_ROUNDING, path=""):
         assert actual == expected, path
 
 
+def distance(ours, plain, build):
+    """How far apart two runs' weights ended, over how far the plain one moved them."""
+    torch.manual_seed(0)
+    weights = (
+        torch.cat([p.detach().float().flatten() for p in m.parameters()]) for m in (ours.module, plain.module, build())
+    )
+    a, b, start = weights
+    return ((a - b).norm() / (b - start).norm()).item()
+
+
 def assert_plain(module, twin):
     for parameter, other in zip(module.parameters(), twin.parameters(), strict=True):
         assert type(parameter) is type(other) and parameter.is_cpu

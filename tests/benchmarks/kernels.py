@@ -42,7 +42,9 @@ def time_combine(name, target, source, keep, workers):
 def time_adam(weights, moments, workers):
     group = dict(lr=1e-3, weight_decay=0.1, betas=(0.9, 0.999), eps=1e-8, maximize=False, decoupled_weight_decay=True)
     scalars = AdamScalars.of(group, 10, 1.0)
-    numbers = [tuple(map(np.float32, s)) for s in (scalars, PartScalars.of(scalars, 10, opens=True, parts=1, last=True))]
+    numbers = [
+        tuple(map(np.float32, s)) for s in (scalars, PartScalars.of(scalars, 10, opens=True, parts=1, last=True))
+    ]
     stores = [*((filled(codec), seed) for seed, codec in enumerate((weights, *moments, BF16))), (None, None)]
     ours = speed(lambda: run(packed_adam, packed_adam_twin, stores, numbers, workers))
     name = f"AdamW, {weights.name} weights, {moments[0].name} state"

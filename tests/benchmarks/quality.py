@@ -1,0 +1,176 @@
+"""Validation loss under each setting, on the simulated device in bf16-mixed with clipping.
+
+`scratch` trains a byte-level Llama on Python's reference manual, and `finetune` trains SmolLM2-135M on the same text.
+The rows named "fp32" are plain Lightning.
+"""
+
+import argparse
+import json
+import logging
+import multiprocessing
+import statistics
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import harness
+import lightning as L
+import torch
+from architectures import llama
+from torch.utils.data import DataLoader
+
+from examples.finetune_smollm2 import FineTune, manual
+from lightning_megatrain import MuonAdam
+
+# The settings, the number of micro-batches, the row to compare with, and the most that it may lose.
+ROWS = {
+    "fp32 AdamW": (None, 1, None, None),
+    "8bit": (dict(preset="8bit"), 1, "fp32 AdamW", 0.02),
+    "8bit, fold": (dict(preset="8bit", gradients="fold"), 1, "fp32 AdamW", None),
+    "8bit, fold, 4 micro-batches": (dict(preset="8bit", gradients="fold"), 4, "fp32 AdamW", None),
+    "exact, link int8": (dict(link="int8"), 1, "fp32 AdamW", None),
+    "exact, link int4": (dict(link="int4"), 1, "fp32 AdamW", None),
+    "fp32 Muon": (None, 1, None, None),
+    "muon": (dict(preset="muon"), 1, "fp32 Muon", None),
+    "muon, link int8": (dict(preset="muon", link="int8"), 1, "fp32 Muon", None),
+    "muon, link int4": (dict(preset="muon", link="int4"), 1, "fp32 Muon", None),
+    "lean": (dict(preset="lean"), 1, "fp32 Muon", 0.03),
+    "lean, 4 micro-batches": (dict(preset="lean"), 4, "fp32 Muon", 0.05),
+    "lean, link int4": (dict(preset="lean", link="int4"), 1, "fp32 Muon", None),
+    "lean, weights int8": (dict(preset="lean", weights="int8"), 1, "fp32 Muon", None),
+}
+PLOTTED = ["fp32 AdamW", "8bit", "fp32 Muon", "lean", "lean, 4 micro-batches", "lean, weights int8"]
+DEFAULTS = {"scratch": dict(steps=300, lr=3e-3, seeds=3), "finetune": dict(steps=30, lr=2e-5, seeds=1)}
+BATCH, LENGTH = 16, 128
+
+
+class Scratch(L.LightningModule):
+    def __init__(self, steps, lr, seed, micro_batches, kind):
+        super().__init__()
+        self.steps, self.lr, self.kind = steps, lr, kind
+        torch.manual_seed(seed)
+        sizes = dict(vocab_size=256, hidden_size=128, intermediate_size=352, num_hidden_layers=4, num_key_value_heads=4)
+        self.model = llama(**sizes, attention_dropout=0.0, tie_word_embeddings=False, use_cache=False)
+        train, held_out = (torch.tensor(list(text.encode())) for text in manual().values())
+        rows = train.unfold(0, LENGTH, 1)
+        self.batches = rows[torch.randint(len(rows), (steps * BATCH,))].split(BATCH // micro_batches)
+        self.held_out = held_out.unfold(0, LENGTH, LENGTH)[:256].split(32)
+
+    def train_dataloader(self):
+        return DataLoader(self.batches, batch_size=None)
+
+    def val_dataloader(self):
+        return DataLoader(self.held_out, batch_size=None)
+
+    def training_step(self, tokens, batch_idx):
+        return self.model(tokens, labels=tokens).loss
+
+    def validation_step(self, tokens, batch_idx):
+        self.log("held_out_loss", self.model(tokens, labels=tokens).loss)
+
+    def configure_optimizers(self):
+        optimizer = self.kind(self.parameters(), lr=self.lr, betas=(0.9, 0.95), weight_decay=0.1)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda i: min((i + 1) / 20, 1 - 0.9 * i / self.steps))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+
+class Tuned(FineTune):
+    def __init__(self, steps, lr, seed, micro_batches, kind):
+        torch.manual_seed(seed)
+        super().__init__(batch_size=4 // micro_batches, length=64)
+        self.lr, self.kind = lr, kind
+
+    def val_dataloader(self):
+        return DataLoader(self.rows["held out"][::4][:32], 8)
+
+    def configure_optimizers(self):
+        return self.kind(self.parameters(), lr=self.lr)
+
+
+class Curve(L.Callback):
+    def __init__(self):
+        self.points = []
+
+    def on_validation_end(self, trainer, module):
+        self.points.append((trainer.global_step, trainer.callback_metrics["held_out_loss"].item()))
+
+
+def measure(task, row, seed, steps, lr):
+    harness.use_device("sim")
+    torch.set_num_threads(1)
+    logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
+    settings, micro_batches, _, _ = ROWS[row]
+    kind = MuonAdam if row == "fp32 Muon" else torch.optim.AdamW
+    module, curve = {"scratch": Scratch, "finetune": Tuned}[task](steps, lr, seed, micro_batches, kind), Curve()
+    trainer = harness.make_trainer(
+        settings is not None,
+        settings=settings and settings | dict(activations="keep"),  # Recompute would change no bit.
+        precision="bf16-mixed",
+        gradient_clip_val=1.0,
+        accumulate_grad_batches=micro_batches,
+        max_steps=steps,
+        val_check_interval=steps * micro_batches // (6 if task == "scratch" else 1),
+        num_sanity_val_steps=0,
+        callbacks=[curve],
+    )
+    if task == "finetune":
+        trainer.validate(module, verbose=False)
+    trainer.fit(module)
+    return curve.points
+
+
+def plot(curves, path):
+    from matplotlib import pyplot, rcParams
+
+    rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "quality"})
+    figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
+    for row in PLOTTED:
+        steps, losses = torch.tensor(curves[row]).mean(0).T
+        axes.plot(steps, losses, "--" if row.startswith("fp32") else "-", marker=".", label=row)
+    axes.set(xlabel="step", ylabel="validation loss, nats per byte", title="From scratch, mean of the seeds")
+    axes.legend()
+    figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=DEFAULTS)
+    parser.add_argument("--rows", nargs="+", default=list(ROWS), choices=ROWS)
+    for name, kind in (("steps", int), ("lr", float), ("seeds", int)):
+        parser.add_argument(f"--{name}", type=kind)
+    parser.add_argument("--jobs", type=int, default=2, help="runs at a time")
+    parser.add_argument("--results", type=Path, help="a JSON file of curves. Rows that it has are not run again.")
+    parser.add_argument("--plot", help="an SVG file to write")
+    arguments = parser.parse_args()
+    steps, lr, seeds = (vars(arguments)[name] or default for name, default in DEFAULTS[arguments.task].items())
+    curves = json.loads(arguments.results.read_text()) if arguments.results and arguments.results.exists() else {}
+
+    def mean(row):
+        return statistics.mean(curve[-1][1] for curve in curves[row])
+
+    missed = []
+    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        runs = {
+            row: [pool.submit(measure, arguments.task, row, seed, steps, lr) for seed in range(seeds)]
+            for row in arguments.rows
+            if row not in curves
+        }
+        for row in arguments.rows:
+            curves[row] = curves.get(row) or [run.result() for run in runs[row]]
+            if arguments.results:
+                arguments.results.write_text(json.dumps(curves))
+            _, _, baseline, limit = ROWS[row]
+            line = f"{row}: {mean(row):.4f} ({', '.join(f'{curve[-1][1]:.4f}' for curve in curves[row])})"
+            line += f", from {curves[row][0][0][1]:.4f}" * (arguments.task == "finetune")
+            if baseline in curves:
+                line += f", {mean(row) / mean(baseline) - 1:+.1%} on {baseline}"
+                missed += [row] * (limit is not None and mean(row) > (1 + limit) * mean(baseline))
+            print(line, flush=True)
+    if arguments.plot:
+        plot(curves, arguments.plot)
+    assert not missed, missed
+
+
+if __name__ == "__main__":
+    main()
