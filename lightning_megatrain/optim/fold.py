@@ -63,24 +63,42 @@ class Folder:
             self._before_update = None
 
     @contextlib.contextmanager
-    def backward(self, window: Window) -> Iterator[None]:
-        stepper = self._stepper
-        self._window, stepper.accumulates = window, window.micro_batches > 1
+    def backward(self, loss: Tensor, window: Window) -> Iterator[None]:
+        """Wraps Lightning's backward with its hooks. Folding starts and ends with the loss's own, inside that."""
+        self._window, self._stepper.accumulates = window, window.micro_batches > 1
+
+        def begin(_: Tensor) -> None:
+            if self._estimate is None:
+                with as_host():
+                    self._begin(stack)
+            torch.autograd.Variable._execution_engine.queue_callback(self._end)
+
         with contextlib.ExitStack() as stack:
-            with as_host():
-                self._remove_stand_ins()
-                members = stepper.members()
-                self._members = {id(m.parameter): m for m in members if stepper.can_step(m) and m.parameter.dim() >= 2}
-                self._estimate = NormEstimate(members, stepper.optimizer.param_groups)
-                stack.callback(self._queue.clear)
-                stack.callback(self._seen.clear)
-                stack.enter_context(stepper.finishing())
-                self._listen(stack)
+            if loss.requires_grad:
+                stack.enter_context(loss.register_hook(begin))
             yield
-            with as_host(), torch.no_grad():
-                self._work_off(0)
+
+    def _begin(self, stack: contextlib.ExitStack) -> None:
+        self._remove_stand_ins()
+        stepper, members = self._stepper, self._stepper.members()
+        self._members = {id(m.parameter): m for m in members if stepper.can_step(m) and m.parameter.dim() >= 2}
+        stack.callback(self._leave)
+        self._estimate = NormEstimate(members, stepper.optimizer.param_groups)
+        self._listen(stack)
+
+    def _end(self) -> None:
+        with as_host(), torch.no_grad():
+            self._work_off(0)
+            self._stepper.finish()
+            self._put_stand_ins([m.parameter for m in self._members.values() if m.index in self._squares])
+
+    def _leave(self) -> None:
+        """Also after an error, when what is under way lands and the rest is dropped."""
+        self._estimate = None
+        self._queue.clear()
+        self._seen.clear()
         with as_host():
-            self._put_stand_ins([member.parameter for member in members if member.index in self._squares])
+            self._stepper.finish()
 
     def _listen(self, stack: contextlib.ExitStack) -> None:
         if self._engine.weights is not None:

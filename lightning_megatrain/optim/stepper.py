@@ -4,9 +4,8 @@ Adam is bound by memory, so its gradient goes to the host. Muon needs matrix pro
 device and comes back with the update, which the host adds to the weight.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -151,7 +150,7 @@ class Stepper:
         return found
 
     def step(self, remaining: list[tuple[Member, Collected | None]]) -> None:
-        with self.finishing():
+        try:
             waiting = None
             for member, gradient in remaining:
                 tensor: Any = gradient and gradient.tensor.detach()
@@ -165,6 +164,8 @@ class Stepper:
                 waiting = job
             if waiting is not None:
                 self.run(waiting)
+        finally:
+            self.finish()
 
     # One job
 
@@ -174,7 +175,7 @@ class Stepper:
         return Job(member, gradient, scale, last, [self._transport.fetch(store.data) for store in stores])
 
     def run(self, job: Job) -> None:
-        """Call within :meth:`finishing`, at most once for each parameter."""
+        """At most once for each parameter, until :meth:`finish`."""
         key = id(job.member.parameter)
         opens, parts = key not in self._parts, self._parts.pop(key, 0) + (job.gradient is not None)
         if not job.last:
@@ -186,13 +187,11 @@ class Stepper:
             else:
                 self._muon(job, opens)
 
-    @contextlib.contextmanager
-    def finishing(self) -> Iterator[None]:
-        """At its end, the results of all jobs are in place."""
+    def finish(self) -> None:
+        """Wait until the results of all jobs are in place."""
         try:
-            yield
-        finally:
             self._transport.finish()
+        finally:
             while self._updated:
                 self._updated.pop()()
 

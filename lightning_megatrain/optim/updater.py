@@ -79,8 +79,8 @@ class Updater:
             with as_host():
                 self._folder.begin_step()
 
-    def backward(self, window: Window) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self._folder is None else self._folder.backward(window)
+    def backward(self, loss: Tensor, window: Window) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._folder is None else self._folder.backward(loss, window)
 
     @contextlib.contextmanager
     def _wrapped(self, optimizer: Optimizer, name: str, replacement: Callable[..., Any]) -> Iterator[None]:

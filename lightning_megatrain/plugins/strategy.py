@@ -155,6 +155,11 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
     def on_exception(self, exception: BaseException) -> None:
         if self._is_torn():
             exception.add_note(f"megatrain: {_TORN} Resume from the last checkpoint, which has been left as it was.")
+        if self.config.gradients == "fold" and "modified by an inplace operation" in str(exception):
+            exception.add_note(
+                "megatrain: `gradients: fold` updates a weight as soon as its gradient is whole. If an earlier layer "
+                "reads that weight without a gradient, set gradients='keep'."
+            )
         if isinstance(exception, torch.OutOfMemoryError):
             exception.add_note(
                 "megatrain: one block's activations did not fit the device. Use a smaller batch (with "
@@ -211,7 +216,7 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
         trainer = self.lightning_module.trainer
         last = self._zeroes_after_update() and not trainer.fit_loop._should_accumulate()
         clip, by_value = max(float(trainer.gradient_clip_val or 0), 0), trainer.gradient_clip_algorithm == "value"
-        folding = self._run.updater.backward(Window(trainer.accumulate_grad_batches, clip, by_value))
+        folding = self._run.updater.backward(closure_loss, Window(trainer.accumulate_grad_batches, clip, by_value))
         with self._run.engine.backward(update_follows=last), folding:
             return super().backward(closure_loss, optimizer, *args, **kwargs)
 

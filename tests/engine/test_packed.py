@@ -1,0 +1,292 @@
+"""Packed parameters read, write and save as ordinary tensors, during a run and after it."""
+
+import copy
+import io
+import os
+import pickle
+import tempfile
+
+import lightning as L
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from architectures import ModelTask, llama, text
+from harness import EXACT, Task, Validated, assert_same, distance, make_trainer, sgd, stack, train
+from torch import nn
+
+from lightning_megatrain.engine.packing import codec_of
+from lightning_megatrain.memory import exports
+from lightning_megatrain.memory.codecs import BF16, INT4, INT8
+from lightning_megatrain.memory.store import Store
+
+
+@pytest.fixture(params=["during", "after"])
+def inspect(request, where):
+    """Calls a check with a module whose weights are packed, between two steps or after ``fit``."""
+
+    def run(check, build=Task, **settings):
+        class Checks(L.Callback):
+            def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+                if request.param == "during" and batch_idx == 1:
+                    check(module)
+
+        module = train(build, True, where, dict(weights="int8") | settings, callbacks=[Checks()]).module
+        if request.param == "after":
+            check(module)
+        return module
+
+    return run
+
+
+def saved_and_loaded(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+READS = [
+    lambda w: w,
+    lambda w: w.data,
+    lambda w: w.T[3:9, ::2],
+    lambda w: w[-1, -1],
+    lambda w: w[3:3],
+    lambda w: w.view(-1)[40:77],
+    lambda w: w.T.reshape(-1),
+    lambda w: w.chunk(2)[1],
+    lambda w: w[[1, 5]],
+    lambda w: w[w > 0],
+    lambda w: w.expand(2, -1, -1),
+    lambda w: w.detach().view(torch.int32),
+    lambda w: w.half(),
+    lambda w: w.double().sum(),
+    lambda w: w.new_ones(2),
+    lambda w: torch.zeros_like(w),
+    lambda w: torch.cat([w, w]),
+    lambda w: torch.stack(torch._foreach_max([w, w[1:]])),
+    lambda w: torch.tensor(w.tolist()),
+    lambda w: torch.from_numpy(w.detach().cpu().numpy()),
+    lambda w: saved_and_loaded(w.detach()[2:]),
+    lambda w: pickle.loads(pickle.dumps(w)),
+    lambda w: copy.deepcopy(w),
+    lambda w: nn.Parameter(w.detach()),
+]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("weights", ["bf16", "int8"])
+def test_reads(weights, mode, inspect):
+    def check(module):
+        weight = module.net[0].up.weight
+        assert isinstance(weight, nn.Parameter) and weight.dtype is torch.float32 and "tensor([[" in repr(weight)
+        plain = nn.Parameter(weight.store.read().view(32, 16))
+        with mode():
+            assert_same([read(weight).cpu() for read in READS], [read(plain) for read in READS], EXACT)
+
+    inspect(check, weights=weights)
+
+
+def assign(w):
+    w.data = torch.full((32, 16), 0.3, device=w.device)
+
+
+def set_row(w):
+    w[3] = 0.25
+
+
+WRITES = [
+    lambda w: w.mul_(2),
+    lambda w: w.data.clamp_(-0.1, 0.1),
+    lambda w: w.T[2:5].add_(0.125),
+    lambda w: w.copy_(torch.linspace(-1, 1, 16)),
+    lambda w: torch.neg(w, out=w),
+    lambda w: torch._foreach_mul_([w[:9], w[9:]], [2.0, 3.0]),
+    lambda w: nn.init.constant_(w, 0.5),
+    assign,
+    set_row,
+]
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_lands_in_the_store_and_the_next_forward_sees_it(write, inspect):
+    def check(module):
+        layer = module.net[0].up
+        expected, inputs = layer.weight.detach().cpu().clone(), torch.eye(16, device=module.device)
+        with torch.no_grad():
+            layer(inputs)
+            write(layer.weight), write(expected)
+            assert codec_of(layer.weight) is INT8
+            assert (layer.weight.cpu() - expected).abs().max() <= expected.abs().max() / 63
+            torch.testing.assert_close((layer(inputs) - layer.bias).T.cpu(), layer.weight.cpu())
+
+    inspect(check)
+
+
+def test_a_write_to_a_part_leaves_the_rest_alone_and_a_copy_apart(inspect):
+    def check(module):
+        weight = module.net[0].up.weight
+        before, twin = weight.detach().clone(), copy.deepcopy(weight)
+        weight.data[5, 3:7] *= 0.37
+        assert (weight != before).sum() <= 4 and not torch.equal(weight, before)
+        assert torch.equal(twin, before) and codec_of(twin) is INT8
+
+    inspect(check)
+
+
+def test_a_change_of_shape_in_place_is_refused(inspect):
+    def check(module):
+        with pytest.raises(RuntimeError, match="packed parameter"), torch.no_grad():
+            module.net[0].up.weight.t_()
+
+    inspect(check)
+
+
+@pytest.mark.parametrize("weights", ["bf16", "int8"])
+def test_saving_unpacks_into_files_and_not_into_memory(weights, inspect, tmp_path, monkeypatch):
+    monkeypatch.setattr(exports, "_WORTH_A_FILE", 0)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    os.mkdir(tempfile.tempdir)
+    in_file, files = exports._in_file, []
+    monkeypatch.setattr(exports, "_in_file", lambda *args: files.append(1) or in_file(*args))
+
+    def check(module):
+        expected = {name: value.cpu().clone() for name, value in module.net.state_dict().items()}
+        matrices = sum(p.dim() > 1 for p in module.parameters())
+        loaded = saved_and_loaded(module.net.state_dict())
+        assert_same(dict(loaded), expected, EXACT)
+        assert len(files) == matrices and {type(value) for value in loaded.values()} == {torch.Tensor}
+        module.net.save_pretrained(tmp_path / "model")
+        assert len(files) >= 2 * matrices
+        assert_same(
+            dict(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model").state_dict()), expected, EXACT
+        )
+        safetensors.torch.save_file(module.net.model.state_dict(), tmp_path / "model.safetensors")
+        found = safetensors.torch.load_file(tmp_path / "model.safetensors")
+        assert_same(
+            {f"model.{k}": v for k, v in found.items()}, {k: v for k, v in expected.items() if "head" not in k}, EXACT
+        )
+        assert not os.listdir(tempfile.tempdir)
+
+    inspect(check, lambda: ModelTask(llama(), text()), weights=weights)
+
+
+def test_a_pickled_module_is_a_plain_one(inspect):
+    def check(module):
+        twin = pickle.loads(pickle.dumps(module.net))
+        assert {type(p) for p in twin.parameters()} == {nn.Parameter}
+        assert_same(twin.state_dict(), module.net.state_dict(), EXACT)
+
+    inspect(check)
+
+
+def test_moving_or_casting_a_module_keeps_it_packed(inspect):
+    def check(module):
+        layer, device = module.net[0], module.device
+        before = layer.up.weight.detach().cpu().clone()
+        assert layer.cpu().double().up.weight.dtype is torch.float64
+        layer.float().to(device)
+        assert codec_of(layer.up.weight) is INT8 and torch.equal(layer.up.weight.cpu(), before)
+
+    inspect(check)
+
+
+@pytest.mark.parametrize("optimizer", [sgd, torch.optim.RMSprop, lambda p: torch.optim.SGD(p, 0.1, foreach=True)])
+def test_any_optimizer_steps_packed_weights(optimizer, anywhere):
+    def build():
+        return Task(optimizer=optimizer)
+
+    ours = train(build, True, anywhere, dict(weights="bf16"))
+    assert codec_of(ours.module.net[0].up.weight) is BF16
+    assert distance(ours, train(build, False, anywhere), build) < 0.35
+
+
+def test_plain_lightning_can_go_on_with_a_packed_module(where):
+    module = train(Task, True, where, dict(preset="8bit")).module
+    twin = Task()
+    twin.load_state_dict(module.state_dict())
+    twin.batches, module.notes = module.batches, []
+    for each in (module, twin):
+        torch.manual_seed(1)
+        make_trainer(False, where).fit(each)
+    assert_same(module.notes, twin.notes, dict(rtol=2e-3, atol=0))
+    assert torch.equal(module.notes[0], twin.notes[0])
+
+
+class Evaluated(Validated, Task):
+    pass
+
+
+def test_weights_stay_packed_until_a_fit_asks_for_native_ones(anywhere):
+    module = train(Evaluated, True, anywhere, dict(preset="8bit")).module
+    module.net[0].requires_grad_(False)
+    make_trainer(True, anywhere).validate(module, verbose=False)
+    assert {codec_of(p) for p in module.parameters() if p.dim() > 1} == {BF16}
+    twin = Evaluated()
+    twin.load_state_dict(module.state_dict())
+    twin.net[0].requires_grad_(False)
+    twin.batches = module.batches
+    for each, streamed in ((module, True), (twin, False)):
+        torch.manual_seed(1)
+        make_trainer(streamed, anywhere).fit(each)
+    assert type(module.net[1].up.weight) is nn.Parameter and codec_of(module.net[0].up.weight) is BF16
+    assert_same(module.state_dict(), twin.state_dict())
+
+
+class Thaws(L.pytorch.callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.net[0])
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.net[0], optimizer, initial_denom_lr=1)
+
+
+class Thawed(Task):
+    def configure_optimizers(self):
+        return self.optimizer([p for p in self.parameters() if p.requires_grad])
+
+
+def test_a_weight_that_is_unfrozen_leaves_its_frozen_format(anywhere):
+    def rounded():
+        module = Thawed()
+        for weight in (module.net[0].up.weight, module.net[0].down.weight):
+            weight.data = Store.empty(INT4, 512, weight.device).write(weight.data).read().view_as(weight)
+        return module
+
+    options = dict(max_epochs=2, callbacks=[Thaws()])
+    ours = train(Thawed, True, anywhere, dict(frozen_weights="int4"), **options)
+    assert_same(ours.record, train(rounded, False, anywhere, **options).record)
+    assert type(ours.module.net[0].up.weight) is nn.Parameter
+
+
+def test_weight_averaging(where):
+    from lightning.pytorch.callbacks import WeightAveraging
+
+    runs = (
+        train(Evaluated, s, where, dict(preset="8bit"), max_epochs=3, callbacks=[WeightAveraging()]) for s in (1, 0)
+    )
+    assert distance(*runs, Evaluated) < 0.25
+
+
+def test_lora_on_a_four_bit_base_and_generation(where):
+    import peft
+
+    def build():
+        return ModelTask(peft.get_peft_model(llama(), peft.LoraConfig(r=4, target_modules="all-linear")), text())
+
+    module = train(build, True, where, dict(frozen_weights="int4"), precision="bf16-mixed").module
+    assert {codec_of(p) for p in module.parameters() if p.dim() > 1 and not p.requires_grad} == {INT4}
+    assert all(p.any() for name, p in module.named_parameters() if "lora_B" in name)
+    twin = build()
+    twin.load_state_dict(module.state_dict())
+    tokens = [m.net.eval().generate(torch.tensor([[5, 6]]), max_new_tokens=6) for m in (module, twin)]
+    assert torch.equal(*tokens)
+
+
+@pytest.mark.parametrize("wrap", [lambda layer: torch.compile(layer, backend="aot_eager"), torch.jit.script])
+def test_compiled_and_scripted_blocks(wrap, where):
+    def build():
+        return Task(nn.Sequential(*map(wrap, stack(dropout=0.0))))
+
+    torch.compiler.reset()
+    assert distance(train(build, True, where, dict(preset="8bit")), train(build, False, where), build) < 0.25
