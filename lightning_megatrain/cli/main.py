@@ -21,9 +21,9 @@ def _count(text: str) -> int:
 
 def _model_size(text: str) -> int:
     count, available = _count(text), available_host_bytes()
-    if 12 * count > available:
+    if 4 * count > available:
         raise argparse.ArgumentTypeError(
-            f"{format_count(count)} parameters need over {format_size(12 * count)} of RAM, and "
+            f"{format_count(count)} parameters need over {format_size(4 * count)} of RAM, and "
             f"{format_size(available)} is free"
         )
     return count

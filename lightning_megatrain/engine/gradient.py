@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ..memory.arena import Purpose
 from ..memory.formats import accumulate
-from ..memory.layout import holders, same_layout
+from ..memory.layout import holders, laid_out_as, same_layout
 from ..memory.link import Download
 from ..memory.noise import fresh_seed
 from ..memory.store import Store, combine
@@ -77,8 +77,7 @@ class Gradient:
             self.settle()
         self.spent = False
         self._take_back()
-        if not same_layout(gradient, weight.host):
-            gradient = gradient.new_empty_strided(weight.host.shape, weight.host.stride()).copy_(gradient)
+        gradient = laid_out_as(gradient, weight.host)
         last = policy.update_follows and not policy.read_after_update and not self.uses
         if last and not self.is_hidden and weight.can_land(gradient.dtype, may_allocate=self._buffer is None):
             self._download(gradient, weight.lend_mirror(), add=False)

@@ -18,7 +18,7 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from ..memory import exports
 from ..memory.codecs import GROUP, INT4
-from ..memory.layout import extent
+from ..memory.layout import blank_like, extent, flat, is_dense
 from ..memory.noise import fresh_seed
 from ..memory.store import Store
 from .modes import as_host
@@ -81,8 +81,9 @@ class Packed(Tensor):
             if not isinstance(value, Packed):
                 if not value.is_floating_point():
                     raise TypeError(f"A packed parameter holds floating-point values, but was given {value.dtype}.")
-                store = Store.empty(self.store.codec, value.numel(), value.device).write(value)
-                value = Packed.over(store, torch.empty(value.shape, dtype=value.dtype, device="meta"))
+                value = value.detach() if is_dense(value) else value.detach().contiguous()
+                store = Store.empty(self.store.codec, value.numel(), value.device).write(flat(value))
+                value = Packed.over(store, blank_like(value))
             _RAW_DATA.__set__(self, value)  # type: ignore[attr-defined]
             self.store = value.store
 
@@ -175,7 +176,7 @@ def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op is not torch.ops.aten.view.dtype and isinstance(args[0], Packed):
             return _view(op, args, kwargs)
     if name in _SHAPE_ONLY or name.endswith("_like") or name.startswith("new_"):
-        blanks = map_tensors(lambda t: torch.empty(t.shape, dtype=t.dtype, device=t.device), args, Packed)
+        blanks = map_tensors(lambda t: torch.empty_like(blank_like(t), device=t.device), args, Packed)
         return op(*blanks, **kwargs)
     if name.startswith(("_foreach_", "_fused_")) and isinstance(args[0], list | tuple) and len(args[0]) > 1:
         return _one_by_one(op, args, kwargs)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..config import MegaTrainConfig
 from ..memory.codecs import BY_SETTING, PLAIN, Codec
+from ..memory.layout import blank_like, is_dense
 from ..memory.store import Store, combine
 from ..memory.workers import Workers
 from .modes import as_host
@@ -62,7 +63,7 @@ def _packable(module: nn.Module) -> dict[str, Tensor]:
         name: p
         for name, p in module.named_parameters()
         if type(p) is nn.Parameter and id(p) not in scripted and p.layout is torch.strided
-        if p.dim() >= 2 and p.numel() and p.dtype in PLAIN and p.is_contiguous()
+        if p.dim() >= 2 and p.numel() and p.dtype in PLAIN and is_dense(p)
     }
     addresses = Counter(parameter.data_ptr() for parameter in ordinary.values())
     packed = {name: parameter for name, parameter in module.named_parameters() if isinstance(parameter, Packed)}
@@ -75,12 +76,12 @@ def convert(parameter: Tensor, codec: Codec | None, allocate: Callable[[int], Te
         stored_as, count = codec or PLAIN[parameter.dtype], parameter.numel()
         store = Store(allocate(stored_as.size(count)), stored_as, count)
         whole = not isinstance(parameter, Packed) or parameter.store.count == count
-        source = parameter if whole and parameter.is_contiguous() else parameter.clone().contiguous()
+        source = parameter if whole and is_dense(parameter) else parameter.clone()
         combine(store, store_of(source), workers=workers)
         if codec is None:
-            new = store.data.view(parameter.dtype).view(parameter.shape).data
+            new = store.data.view(parameter.dtype).as_strided(source.shape, source.stride()).data
         else:
-            new = Packed.over(store, torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))
+            new = Packed.over(store, blank_like(source))
         _swap(parameter, new.requires_grad_(parameter.requires_grad))
 
 

@@ -98,6 +98,11 @@ class Program:
         self.inputs: list[Fetchable] = list(inputs)
         self.trusted = all(step.trusted for step, _ in self._steps) and not any(made.unwritten for made in targets)
 
+    def only(self, targets: Collection[Made]) -> "Program":
+        if len(targets) == len(self._targets):
+            return self
+        return Program([step for step, _ in self._steps], targets, self._default_dtype)
+
     def run(self, poison: bool = False) -> Iterator[tuple[Made, Tensor]]:
         """Yield each target as soon as it is final. ``poison`` fills fresh memory, which might happen to be right."""
         memory: dict[Any, Tensor] = {}

@@ -75,7 +75,7 @@ class Replay:
             assert entry.view is not None
             waiting.setdefault(entry.view.base, []).append((entry, entry.view))
         with self.program.context():
-            for made, memory in self.program.run():
+            for made, memory in self.program.only(waiting).run():
                 for entry, view in waiting.get(made, ()):
                     entry.tensor = view.over(memory)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..memory.arena import Purpose
-from ..memory.layout import is_dense
+from ..memory.layout import blank_like, is_dense
 from ..memory.link import Upload, wait_on_host
 from ..memory.store import Store
 from .gradient import Gradient
@@ -53,9 +53,7 @@ class Weight:
             """Where a packed weight's values are. Its ``host`` is then a meta tensor."""
             if isinstance(parameter, Packed):
                 self.store = parameter.store
-                self.host = torch.empty_strided(
-                    parameter.shape, parameter.stride(), dtype=parameter.dtype, device="meta"
-                )
+                self.host = blank_like(parameter)
             else:
                 self.host = parameter.data
             self._stamp = _stamp(parameter)

@@ -28,6 +28,16 @@ def flat(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,))
 
 
+def blank_like(tensor: Tensor) -> Tensor:
+    """A meta tensor with the same shape, strides and dtype, at offset zero."""
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def laid_out_as(tensor: Tensor, like: Tensor) -> Tensor:
+    """The tensor itself if its elements are ordered as those of ``like``, which is dense, and otherwise such a copy."""
+    return tensor if same_layout(tensor, like) else tensor.new_empty_strided(like.shape, like.stride()).copy_(tensor)
+
+
 def shaped_like(memory: Tensor, like: Tensor, dtype: torch.dtype) -> Tensor:
     """A tensor over the bytes of ``memory`` with the shape and element order of ``like``. It is not a view."""
     with torch.inference_mode(False):

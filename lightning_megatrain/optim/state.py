@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 
 from ..engine.engine import Engine
 from ..memory.arena import Purpose
-from ..memory.codecs import INT4, INT8, LOG8, PLAIN, Codec
+from ..memory.codecs import INT4, INT8, LOG8, Codec
+from ..memory.layout import blank_like, laid_out_as, same_layout
 from ..memory.store import Store
 from .momentum import Momentum, factor_count
 from .muon_adam import MuonAdam
@@ -22,6 +23,8 @@ _PACKED_KEYS = {
     "momentum_rest_int4": INT4,
     "momentum_factors_int8": INT8,
 }
+_STRIDES = "strides"
+"""Of a parameter that is not contiguous, beside its packed moments."""
 _ADAM, _PACKED_ADAM = ("exp_avg", "exp_avg_sq"), ("exp_avg_ratio_int8", "exp_avg_sq_log8")
 _MUON: dict[Codec | None, tuple[str, ...]] = {
     None: ("momentum_buffer",),
@@ -41,11 +44,20 @@ class States:
         self._engine = engine
 
     def moments(self, parameter: Tensor, state: dict[str, Any], packed: bool) -> tuple[Store, Store]:
+        """In the order of the parameter's memory."""
         keys, others = (_PACKED_ADAM, _ADAM) if packed else (_ADAM, _PACKED_ADAM)
+        like, strides = blank_like(parameter), None if parameter.is_contiguous() else list(parameter.stride())
+        if is_packed(state) and state.get(_STRIDES) != strides:
+            raise ValueError(
+                "This optimizer state was packed for a parameter in another memory_format. Give the module the "
+                "memory_format that it had when the state was saved."
+            )
+        state.pop(_STRIDES, None)
+        state.update({_STRIDES: strides} if packed and strides else {})
         state.setdefault("step", torch.zeros((), dtype=torch.float32, device="cpu"))
-        first, second = (self._store(parameter, state, key, parameter.numel(), Purpose.STATE) for key in keys)
+        first, second = (self._store(like, parameter.device, state, key, Purpose.STATE) for key in keys)
         if others[0] in state:
-            m, v = (_as_store(state.pop(key), key, parameter.numel()).read() for key in others)
+            m, v = (_as_store(state.pop(key), key, like).read() for key in others)
             second.write(v)
             first.write(m / (second.read().sqrt() + TINY) if packed else m * (v.sqrt() + TINY))
         return first, second
@@ -53,40 +65,48 @@ class States:
     def momentum(
         self, parameter: Tensor, state: dict[str, Any], shape: tuple[int, int, int], codec: Codec | None
     ) -> Momentum:
-        counts = parameter.numel(), factor_count(shape)
-        keys = _MUON[codec]
-        stores = [self._store(parameter, state, k, n, Purpose.TRANSFERS) for k, n in zip(keys, counts, strict=False)]
+        """In the order of the matrices' rows."""
+        keys, device = _MUON[codec], parameter.device
+        likes = [
+            torch.empty(size, dtype=parameter.dtype, device="meta")
+            for size in (parameter.shape, (factor_count(shape),))
+        ]
+        stores = [self._store(like, device, state, k, Purpose.TRANSFERS) for k, like in zip(keys, likes, strict=False)]
         momentum = Momentum(shape, *stores)
         for others in _MUON.values():
             if others != keys and others[0] in state:
-                old = [_as_store(state.pop(key), key, n) for key, n in zip(others, counts, strict=False)]
+                old = [_as_store(state.pop(key), key, like) for key, like in zip(others, likes, strict=False)]
                 momentum.save(Momentum(shape, *old).load(), seed=0)
         return momentum
 
-    def _store(self, parameter: Tensor, state: dict[str, Any], key: str, count: int, purpose: Purpose) -> Store:
-        codec, old = _PACKED_KEYS.get(key) or PLAIN[parameter.dtype], state.get(key)
-        dtype, shape = (codec.dtype, parameter.shape) if codec.dtype else (torch.uint8, (codec.size(count),))
-        if old is not None and old.shape != shape:
-            raise ValueError(
-                f"The optimizer's {key!r} does not belong to a parameter of shape {list(parameter.shape)}."
-            )
-        memory = self._engine.memory
-        if old is None or old.dtype is not dtype or not old.is_contiguous() or (old.is_cpu and not memory.owns(old)):
+    def _store(self, like: Tensor, device: torch.device, state: dict[str, Any], key: str, purpose: Purpose) -> Store:
+        """``like`` is a meta tensor, as the values would be unpacked."""
+        old, memory, stored = state.get(key), self._engine.memory, like
+        if codec := _PACKED_KEYS.get(key):
+            stored = torch.empty(codec.size(like.numel()), dtype=torch.uint8, device="meta")
+        if old is not None and old.shape != stored.shape:
+            raise ValueError(f"The optimizer's {key!r} was saved for a parameter of another shape.")
+        fits = old is not None and old.dtype is stored.dtype and same_layout(old, stored)
+        if not fits or (state[key].is_cpu and not memory.owns(state[key])):
             with torch.inference_mode(False):
-                if not parameter.is_cpu:
-                    new = torch.zeros(shape, dtype=dtype, device=parameter.device)
-                else:
-                    new = memory.empty_like(torch.empty(shape, device="meta"), dtype, purpose)
+                on_host = device.type == "cpu"
+                new = (
+                    memory.empty_like(stored, stored.dtype, purpose)
+                    if on_host
+                    else torch.zeros_like(stored, device=device)
+                )
             if old is not None:
                 new.copy_(old)
             elif purpose is not Purpose.STATE:
                 new.zero_()
             state[key] = new
-        return _as_store(state[key], key, count)
+        return _as_store(state[key], key, like)
 
 
-def _as_store(tensor: Tensor, key: str, count: int) -> Store:
-    return Store(tensor.data, _PACKED_KEYS[key], count) if key in _PACKED_KEYS else Store.over(tensor.contiguous())
+def _as_store(tensor: Tensor, key: str, like: Tensor) -> Store:
+    if key in _PACKED_KEYS:
+        return Store(tensor.data, _PACKED_KEYS[key], like.numel())
+    return Store.over(laid_out_as(tensor, like))
 
 
 def load_keeping_packed(optimizer: Optimizer, load: Callable[[Any], None], state_dict: dict[str, Any]) -> None:

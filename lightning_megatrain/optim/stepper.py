@@ -18,7 +18,7 @@ from ..config import MegaTrainConfig
 from ..engine.engine import Engine
 from ..engine.packed import Packed, store_of
 from ..memory.codecs import BY_SETTING, INT4, INT8, LOG8, PLAIN, Codec
-from ..memory.layout import is_dense, same_layout
+from ..memory.layout import is_dense, laid_out_as
 from ..memory.link import Upload
 from ..memory.noise import fresh_seed
 from ..memory.store import Store, combine, run
@@ -94,7 +94,7 @@ class Stepper:
             return False
         if parameter.dtype not in PLAIN or not parameter.numel() or group.get("amsgrad") or group.get("differentiable"):
             return False
-        return parameter.is_contiguous() or (member.route != ADAM and is_dense(parameter))
+        return is_dense(parameter)
 
     def takes(self, member: Member) -> bool:
         """Whether it is ours to step. If not, it goes to the fp32 kernel or to the optimizer's own code."""
@@ -154,9 +154,7 @@ class Stepper:
             waiting = None
             for member, gradient in remaining:
                 tensor: Any = gradient and gradient.tensor.detach()
-                if tensor is not None and member.route == ADAM:
-                    tensor = tensor.contiguous()
-                elif tensor is not None:
+                if tensor is not None and member.route != ADAM:
                     tensor = self._transport.fetch(tensor if is_dense(tensor) else tensor.contiguous())
                 job = self.prepare(member, tensor, gradient.scale if gradient else 1.0, last=True)
                 if waiting is not None:  # This one's uploads now overlap the work of the one before.
@@ -229,10 +227,11 @@ class Stepper:
             run(packed_adam, packed_adam_twin, stores, numbers, self._engine.workers)
 
         assert not isinstance(job.gradient, Upload)
-        if job.gradient is None or job.gradient.device == first.data.device:
-            consume(None if job.gradient is None else Store.over(job.gradient.contiguous()))
+        gradient = None if job.gradient is None else laid_out_as(job.gradient, member.parameter)
+        if gradient is None or gradient.device == first.data.device:
+            consume(None if gradient is None else Store.over(gradient))
         else:
-            self._transport.send(job.gradient.contiguous(), consume, member.index)
+            self._transport.send(gradient, consume, member.index)
 
     def _muon(self, job: Job, opens: bool) -> None:
         member, group, shape = job.member, job.member.group, job.member.matrices
@@ -259,9 +258,7 @@ class Stepper:
 
     def _apply(self, member: Member, update: Tensor) -> None:
         parameter, group = member.parameter, member.group
-        update = update.reshape(parameter.shape)
-        if not same_layout(update, parameter):
-            update = update.new_empty_strided(parameter.shape, parameter.stride()).copy_(update)
+        update = laid_out_as(update.reshape(parameter.shape), parameter)
         weight, seed, mirror = self._open_weight(member)
         keep, rate = 1 - float(group["lr"]) * group["weight_decay"], -muon.step_size(group, *member.matrices[1:])
 

@@ -1,9 +1,10 @@
-"""Growth of peak RSS per added parameter, from two depths of one Llama shape, each trained in a process of its own."""
+"""Peak RSS and link bytes per added parameter, from two depths of one Llama shape, each in a process of its own."""
 
 import argparse
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import harness
 import lightning as L
@@ -12,45 +13,87 @@ from architectures import ModelTask, llama, text
 
 from lightning_megatrain.memory.system import peak_resident_bytes
 
+# The settings, and the most bytes with one micro-batch and with two.
+ROWS = {
+    "exact": ({}, 14.5, 18.5),
+    "exact, link int8": (dict(link="int8"), 14.5, 18.5),
+    "exact, link int4": (dict(link="int4"), 14.5, 18.5),
+    "8bit": (dict(preset="8bit"), 6.3, 8.3),
+    "8bit, fold": (dict(preset="8bit", gradients="fold"), 4.3, 4.3),
+    "muon": (dict(preset="muon"), 10.5, 14.5),
+    "muon, link int8": (dict(preset="muon", link="int8"), 10.5, 14.5),
+    "muon, link int4": (dict(preset="muon", link="int4"), 10.5, 14.5),
+    "lean": (dict(preset="lean"), 2.8, 3.3),
+    "lean, link int4": (dict(preset="lean", link="int4"), 2.8, 3.3),
+    "lean, weights int8": (dict(preset="lean", weights="int8"), 1.8, 2.3),
+    "frozen int4": (dict(frozen_weights="int4"), 0.6, 0.6),
+}
 
-class AfterSetup(L.Callback):
+
+class Meter(L.Callback):
+    link = (0, 0)
+
     def on_fit_start(self, trainer, module):
-        self.peak = peak_resident_bytes()
+        self.setup_peak = peak_resident_bytes()
+        Path("/proc/self/clear_refs").write_text("5")  # The module was built in fp32, so the peak starts again.
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if module.device.type == "sim" and batch_idx % trainer.accumulate_grad_batches == 0:
+            sys.modules["simdevice"].reset_counters()
+
+    def on_train_batch_end(self, trainer, module, *_):
+        if module.device.type == "sim":
+            counters = sys.modules["simdevice"].counters()
+            self.link = counters.upload_bytes, counters.download_bytes
 
 
-def measure(depth, device, accumulate, precision, settings, frozen):
+def measure(depth, device, accumulate, precision, settings):
     harness.use_device(device)
     torch.set_num_threads(1)
     model = llama(hidden_size=512, intermediate_size=1408, num_hidden_layers=depth, num_key_value_heads=4)
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(not frozen or "norm" in name)
-    module, setup = ModelTask(model, text(3 * accumulate, 1, 8)), AfterSetup()
-    options = dict(precision=precision, accumulate_grad_batches=accumulate, gradient_clip_val=1.0, callbacks=[setup])
+        parameter.requires_grad_("frozen_weights" not in settings or "norm" in name)
+    module, meter = ModelTask(model, text(3 * accumulate, 1, 8)), Meter()
+    options = dict(precision=precision, accumulate_grad_batches=accumulate, gradient_clip_val=1.0, callbacks=[meter])
     harness.make_trainer(True, settings=settings, **options).fit(module)
-    return sum(p.numel() for p in module.parameters()), setup.peak, peak_resident_bytes()
+    return sum(p.numel() for p in module.parameters()), meter.setup_peak, peak_resident_bytes(), *meter.link
 
 
-def growth(device="sim", accumulate=1, precision="bf16-mixed", settings=None, frozen=False, depths=(6, 22)):
-    """Bytes per added parameter: the peak until setup ends, and the peak of the whole run."""
+def growth(device="sim", accumulate=1, precision="bf16-mixed", settings=None, depths=(6, 22)):
+    """Bytes per added parameter: the peak until setup ends, the peak after it, and a step's uploads and downloads."""
     # Simulated device memory comes from the heap, where glibc would keep the holes that it leaves.
     environment = harness.child_environment() | {"MALLOC_MMAP_THRESHOLD_": "65536"}
     runs = []
-    for depth in depths:
-        job = json.dumps([depth, device, accumulate, precision, settings, frozen])
+    # The first run compiles the kernels, if they are not cached, which takes memory too.
+    for depth in (1, *depths):
+        job = json.dumps([depth, device, accumulate, precision, settings or {}])
         output = subprocess.run([sys.executable, __file__, "--job", job], env=environment, **harness.CAPTURE)
         assert output.returncode == 0, output.stderr
         runs.append(json.loads(output.stdout.splitlines()[-1]))
-    added, setup, training = (large - small for small, large in zip(*runs, strict=True))
-    return setup / added, training / added
+    added, *sizes = (large - small for small, large in zip(*runs[1:], strict=True))
+    return [size / added for size in sizes]
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", nargs="+", default=list(ROWS), choices=ROWS)
+    parser.add_argument("--device", default="sim", choices=["sim", "cpu"])
+    parser.add_argument("--precision", default="bf16-mixed")
     parser.add_argument("--job", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.job:
         print(json.dumps(measure(*json.loads(arguments.job))))
-    else:
-        for precision, accumulate in [("bf16-mixed", 1), ("bf16-mixed", 2), ("32-true", 1), ("32-true", 2)]:
-            setup, training = growth(precision=precision, accumulate=accumulate)
-            print(f"{precision}, {accumulate} micro-batches: setup {setup:.2f}, training {training:.2f}", flush=True)
+        return
+    missed = []
+    for row in arguments.rows:
+        settings, *limits = ROWS[row]
+        for accumulate, limit in enumerate(limits, 1):
+            sizes = growth(arguments.device, accumulate, arguments.precision, settings)
+            line = "setup {:.2f}, training {:.2f}, up {:.2f}, down {:.2f}".format(*sizes)
+            print(f"{row}, {accumulate} micro-batches: {line}", flush=True)
+            missed += [(row, accumulate)] * (sizes[1] > limit)
+    assert not missed or (arguments.device, arguments.precision) != ("sim", "bf16-mixed"), missed
+
+
+if __name__ == "__main__":
+    main()

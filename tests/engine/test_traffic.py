@@ -140,3 +140,40 @@ def test_device_memory_is_enforced():
         make_trainer(True, settings=dict(device_memory="2MiB")).fit(module)
     assert "smaller batch" in caught.value.__notes__[0]
     assert torch.sim.get_per_process_memory_fraction() == 1
+
+
+@pytest.mark.parametrize(
+    "settings, up, down",
+    [
+        (dict(preset="lean"), 5, 3),
+        (dict(preset="lean", weights="int8", link="int4"), 2.8, 1.3),
+        (dict(preset="8bit", link="int8"), 4.3, 1.1),
+    ],
+    ids=str,
+)
+def test_packed_bytes_cross_the_link(settings, up, down):
+    module = build()
+    counters = measure(True, module, settings, gradient_clip_val=1.0)
+    assert 0.7 * up < per_parameter(counters.upload_bytes, module) <= up
+    assert 0.8 * down < per_parameter(counters.download_bytes, module) <= down
+    assert counters.pageable_copies <= 8  # The batch, and the norms that the next step's clipping starts from.
+
+
+@pytest.mark.parametrize("preset", ["muon", "lean"])
+def test_muons_transfers_hide_behind_its_products(preset):
+    import simdevice
+
+    simdevice.configure(link_bytes_per_second=25e9, flops_per_second=25e9 * 8 * TOKENS, memory_bytes_per_second=1e15)
+    counters = measure(True, settings=dict(preset=preset), gradient_clip_val=1.0)
+    serial = counters.compute_seconds + counters.upload_seconds + counters.download_seconds
+    assert serial > 1.3 * counters.compute_seconds
+    assert counters.elapsed_seconds - counters.compute_seconds < 0.6 * (serial - counters.compute_seconds)
+
+
+@pytest.mark.parametrize("preset", ["8bit", "muon", "lean"])
+def test_depth_does_not_raise_the_device_peak_of_a_preset(preset):
+    def peak(depth):
+        trainer = make_trainer(True, settings=dict(preset=preset), precision="bf16-mixed")
+        return peak_of(lambda: trainer.fit(build(depth, steps=2)))
+
+    assert peak(12) < 1.1 * peak(3)

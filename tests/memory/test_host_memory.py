@@ -1,11 +1,12 @@
 import pytest
-from benchmarks.host_memory import growth
+from benchmarks.host_memory import ROWS, growth
 
 pytestmark = pytest.mark.simulated
 
 
-@pytest.mark.parametrize("accumulate, limit", [(1, 14.5), (2, 18.5)])
-def test_bytes_per_added_parameter(accumulate, limit):
-    setup, training = growth(accumulate=accumulate)
+@pytest.mark.parametrize("row, accumulate", [("exact", 1), ("exact", 2), ("8bit", 1), ("lean", 1)])
+def test_bytes_per_added_parameter(row, accumulate):
+    limit = ROWS[row][accumulate]
+    setup, training, *_ = growth(accumulate=accumulate, settings=ROWS[row][0])
     assert setup < 4.5, "setup holds the model twice"
-    assert 13 < training <= limit
+    assert 0.85 * limit < training <= limit

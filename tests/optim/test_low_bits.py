@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from architectures import CORE, ModelTask
-from harness import EXACT, Task, assert_same, distance, sgd, stack, train
+from harness import EXACT, Task, assert_same, distance, make_trainer, sgd, stack, train
 
 from lightning_megatrain import MuonAdam
 from lightning_megatrain.engine.packing import codec_of
@@ -174,6 +174,22 @@ def test_a_rate_too_small_for_the_format_still_moves_the_weights(weights, optimi
         return ((1 - module.net[0].up.weight.detach().float()) * module.push).mean().item()
 
     assert moved(True) == pytest.approx(moved(False), rel=0.12)
+
+
+@pytest.mark.parametrize("preset", ["8bit", "lean"])
+def test_the_memory_format_changes_only_the_rounding(preset, anywhere, tmp_path):
+    def build(memory_format=torch.channels_last):
+        net = torch.nn.Sequential(*(torch.nn.Conv2d(8, 8, 3) for _ in range(3))).to(memory_format=memory_format)
+        return Task(net, [torch.randn(4, 8, 12, 12) for _ in range(6)], adamw)
+
+    settings = dict(preset=preset)
+    ours = train(build, True, anywhere, settings, run=lambda t, m: (t.fit(m), t.save_checkpoint(tmp_path / "a.ckpt")))
+    contiguous = train(lambda: build(torch.contiguous_format), True, anywhere, settings)
+    assert distance(ours, contiguous, build) < 0.2
+    assert all(codec_of(conv.weight) and not conv.weight.is_contiguous() for conv in ours.module.net)
+    with pytest.raises(ValueError, match="memory_format"):
+        trainer = make_trainer(True, anywhere, settings, max_epochs=2)
+        trainer.fit(build(torch.contiguous_format), ckpt_path=tmp_path / "a.ckpt")
 
 
 def rounded(module, codec):
