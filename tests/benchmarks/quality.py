@@ -41,7 +41,7 @@ ROWS = {
 }
 PLOTTED = ["fp32 AdamW", "8bit", "fp32 Muon", "lean", "lean, 4 micro-batches", "lean, weights int8"]
 DEFAULTS = {"scratch": dict(steps=300, lr=3e-3, seeds=3), "finetune": dict(steps=30, lr=2e-5, seeds=1)}
-BATCH, LENGTH = 16, 128
+BATCH, LENGTH = 16, 64
 
 
 class Scratch(L.LightningModule):
@@ -50,11 +50,13 @@ class Scratch(L.LightningModule):
         self.steps, self.lr, self.kind = steps, lr, kind
         torch.manual_seed(seed)
         sizes = dict(vocab_size=256, hidden_size=128, intermediate_size=352, num_hidden_layers=4, num_key_value_heads=4)
-        self.model = llama(**sizes, attention_dropout=0.0, tie_word_embeddings=False, use_cache=False)
+        self.model = llama(
+            **sizes, attention_dropout=0.0, tie_word_embeddings=False, use_cache=False, attn_implementation="eager"
+        )
         train, held_out = (torch.tensor(list(text.encode())) for text in manual().values())
         rows = train.unfold(0, LENGTH, 1)
         self.batches = rows[torch.randint(len(rows), (steps * BATCH,))].split(BATCH // micro_batches)
-        self.held_out = held_out.unfold(0, LENGTH, LENGTH)[:256].split(32)
+        self.held_out = held_out.unfold(0, LENGTH, LENGTH)[::2][:256].split(32)
 
     def train_dataloader(self):
         return DataLoader(self.batches, batch_size=None)
