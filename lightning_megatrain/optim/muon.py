@@ -33,6 +33,11 @@ def direction(gradient: Tensor, momentum: Tensor, group: dict[str, Any]) -> Tens
     return orthogonalized(ahead, group["ns_coefficients"], group["ns_steps"], group.get("ns_eps", group["eps"]))
 
 
+def without_lookahead(group: dict[str, Any]) -> dict[str, Any]:
+    """For a gradient that is never whole, as Nesterov needs it. The newest gradient keeps its share of the update."""
+    return group | dict(momentum=group["momentum"] ** 2, nesterov=False) if group["nesterov"] else group
+
+
 def orthogonalized(stack: Tensor, coefficients: tuple[float, float, float], steps: int, eps: float) -> Tensor:
     """Newton-Schulz iteration, which takes every singular value to about 1."""
     a, b, c = coefficients

@@ -240,6 +240,8 @@ class Stepper:
         given = job.gradient.claim() if isinstance(job.gradient, Upload) else job.gradient
         gradients = None if given is None else given.reshape(shape)
         scale, seed = -job.scale if group.get("maximize") else job.scale, fresh_seed("momentum", member.index)
+        if not (opens and job.last):
+            group = muon.without_lookahead(group)
         updates = []
         for span, momentum in Momentum(shape, *stores).chunks():
             values = gradient = momentum.load()

@@ -168,18 +168,33 @@ def test_clipping_with_micro_batches_is_off_by_at_most_their_root(anywhere):
     assert all(0.05 / 2 < norm < 0.05 * 2.1 for norm in norms[1:])
 
 
-@pytest.mark.parametrize("optimizer, key", [(adamw, "exp_avg"), (muon_adam, "momentum_buffer")])
-@pytest.mark.parametrize("build", [Task, SkipsALayer])
-def test_micro_batches_give_the_exact_first_moment(build, optimizer, key, anywhere):
-    class Varies(build):
-        def forward(self, x):
-            return self.net[self.trainer.fit_loop.batch_idx % 2 :](x) if build is SkipsALayer else self.net(x)
+class SkipsInOddBatches(Task):
+    def forward(self, x):
+        return self.net[self.trainer.fit_loop.batch_idx % 2 :](x)
 
-    runs = [train(lambda: Varies(optimizer=optimizer), s, anywhere, FOLD, accumulate_grad_batches=4) for s in (1, 0)]
+
+@pytest.mark.parametrize("build", [Task, SkipsInOddBatches])
+def test_micro_batches_give_adam_its_exact_first_moment(build, anywhere):
+    runs = [train(build, streamed, anywhere, FOLD, accumulate_grad_batches=4) for streamed in (True, False)]
     ours, plain = (run.record["optimizers"][0]["state"] for run in runs)
-    assert_same(*([state[index].get(key, 0) for index in sorted(state)] for state in (ours, plain)))
-    assert all(state.get("step", 1) == 1 for state in ours.values())
+    assert_same(*([state[index]["exp_avg"] for index in sorted(state)] for state in (ours, plain)))
+    assert all(state["step"] == 1 for state in ours.values())
     assert distance(*runs, Task) < 0.6
+
+
+@pytest.mark.parametrize("nesterov", [True, False])
+@pytest.mark.parametrize("build", [Task, SkipsInOddBatches])
+def test_micro_batches_give_muon_without_lookahead(build, nesterov, anywhere):
+    def run(streamed, **options):
+        def optimizer(parameters):
+            return MuonAdam(parameters, lr=1e-3, eps=1e-4, ns_steps=1, **options)
+
+        batches = list(torch.randn(12, 4, 16, generator=torch.Generator().manual_seed(0)))
+        return train(lambda: build(None, batches, optimizer), streamed, anywhere, FOLD, accumulate_grad_batches=4)
+
+    ours, plain = run(True, momentum=0.8, nesterov=nesterov), run(False, momentum=0.8 ** (1 + nesterov), nesterov=False)
+    ours, plain = (each.record["optimizers"][0]["state"] for each in (ours, plain))
+    assert_same(*([state[index].get("momentum_buffer", 0) for index in sorted(state)] for state in (ours, plain)))
 
 
 @pytest.mark.parametrize("optimizer", [adamw, muon_adam])
