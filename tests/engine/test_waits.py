@@ -16,7 +16,8 @@ from lightning_megatrain.memory import link
 pytestmark = pytest.mark.simulated
 
 WAITS = {"wait_event", "wait_stream", "synchronize", "wait_on_host", "wait", "result", "record_stream", "_drain"}
-FILES = sorted(path for folder in ("memory", "engine") for path in (ROOT / "lightning_megatrain" / folder).glob("*.py"))
+FOLDERS = "memory", "engine", "optim"
+FILES = sorted(path for folder in FOLDERS for path in (ROOT / "lightning_megatrain" / folder).glob("*.py"))
 # They join the host kernel's threads, and have nothing to do with streams. The workers' own tests hold them.
 FILES.remove(ROOT / "lightning_megatrain" / "memory" / "workers.py")
 
@@ -61,6 +62,12 @@ def without(path, name, definition, wait):
 
 def wide(cls=Task, **options):
     return cls(stack(depth=5, width=64), [torch.randn(96, 64) for _ in range(4)], **options)
+
+
+def muon(parameters):
+    """With these settings no order of operations can change a bit."""
+    matrices = [parameter for parameter in parameters if parameter.dim() == 2 and len(parameter) == 64]
+    return torch.optim.Muon(matrices, lr=2**-6, weight_decay=0)
 
 
 class WritesAfterForward(Task):
@@ -119,6 +126,7 @@ class StopsMidStep(Task):
 SCENARIOS = {
     "plain": (lambda: wide(optimizer=sgd), {}, None),
     "accumulating": (lambda: wide(optimizer=sgd), dict(precision="bf16-mixed", accumulate_grad_batches=2), None),
+    "muon": (lambda: wide(optimizer=muon), {}, None),
     "pinning refused": (lambda: wide(optimizer=sgd), {}, 0),
     "write after forward": (lambda: wide(WritesAfterForward, optimizer=sgd), {}, None),
     "side stream": (lambda: wide(UsesASideStream, optimizer=sgd), {}, None),
