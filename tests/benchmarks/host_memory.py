@@ -47,19 +47,24 @@ class Meter(L.Callback):
             self.link = counters.upload_bytes, counters.download_bytes
 
 
+def optimizer(parameters):
+    """Under `optimizer: muon`, one Newton-Schulz iteration takes the memory of five."""
+    return torch.optim.AdamW([{"params": parameters, "ns_steps": 1}])
+
+
 def measure(depth, device, accumulate, precision, settings):
     harness.use_device(device)
     torch.set_num_threads(1)
-    model = llama(hidden_size=512, intermediate_size=1408, num_hidden_layers=depth, num_key_value_heads=4)
+    model = llama(hidden_size=768, intermediate_size=2048, num_hidden_layers=depth, num_key_value_heads=4)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_("frozen_weights" not in settings or "norm" in name)
-    module, meter = ModelTask(model, text(3 * accumulate, 1, 8)), Meter()
+    module, meter = ModelTask(model, text(2 * accumulate, 1, 8), optimizer), Meter()
     options = dict(precision=precision, accumulate_grad_batches=accumulate, gradient_clip_val=1.0, callbacks=[meter])
     harness.make_trainer(True, settings=settings, **options).fit(module)
     return sum(p.numel() for p in module.parameters()), meter.setup_peak, peak_resident_bytes(), *meter.link
 
 
-def growth(device="sim", accumulate=1, precision="bf16-mixed", settings=None, depths=(6, 22)):
+def growth(device="sim", accumulate=1, precision="bf16-mixed", settings=None, depths=(3, 10)):
     """Bytes per added parameter: the peak until setup ends, the peak after it, and a step's uploads and downloads."""
     # Simulated device memory comes from the heap, where glibc would keep the holes that it leaves.
     environment = harness.child_environment() | {"MALLOC_MMAP_THRESHOLD_": "65536"}
