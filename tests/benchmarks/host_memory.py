@@ -64,8 +64,11 @@ def measure(depth, device, accumulate, precision, settings):
     return sum(p.numel() for p in module.parameters()), meter.setup_peak, peak_resident_bytes(), *meter.link
 
 
-def growth(device="sim", accumulate=1, precision="bf16-mixed", settings=None, depths=(3, 10)):
-    """Bytes per added parameter: the peak until setup ends, the peak after it, and a step's uploads and downloads."""
+def growth(device="sim", accumulate=1, precision="bf16-mixed", settings=None, depths=(6, 12)):
+    """Bytes per added parameter: the peak until setup ends, the peak after it, and a step's uploads and downloads.
+
+    The simulated device's memory is part of the RSS, and below six blocks its peak still grows.
+    """
     # Simulated device memory comes from the heap, where glibc would keep the holes that it leaves.
     environment = harness.child_environment() | {"MALLOC_MMAP_THRESHOLD_": "65536"}
     runs = []

@@ -40,7 +40,7 @@ ROWS = {
     "lean, weights int8": (dict(preset="lean", weights="int8"), 1, "fp32 Muon", None),
 }
 PLOTTED = ["fp32 AdamW", "8bit", "fp32 Muon", "lean", "lean, 4 micro-batches", "lean, weights int8"]
-DEFAULTS = {"scratch": dict(steps=300, lr=3e-3, seeds=3), "finetune": dict(steps=30, lr=2e-5, seeds=1)}
+DEFAULTS = {"scratch": dict(steps=300, lr=3e-3, seeds=3), "finetune": dict(steps=20, lr=2e-5, seeds=1)}
 BATCH, LENGTH = 16, 64
 
 
@@ -142,32 +142,36 @@ def main():
     for name, kind in (("steps", int), ("lr", float), ("seeds", int)):
         parser.add_argument(f"--{name}", type=kind)
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time")
-    parser.add_argument("--results", type=Path, help="a JSON file of curves. Rows that it has are not run again.")
+    parser.add_argument("--results", type=Path, help="a JSON file of curves. Runs that it has are not repeated.")
     parser.add_argument("--plot", help="an SVG file to write")
     arguments = parser.parse_args()
     steps, lr, seeds = (vars(arguments)[name] or default for name, default in DEFAULTS[arguments.task].items())
     curves = json.loads(arguments.results.read_text()) if arguments.results and arguments.results.exists() else {}
 
-    def mean(row):
-        return statistics.mean(curve[-1][1] for curve in curves[row])
+    def mean(row, count=None):
+        return statistics.mean(curve[-1][1] for curve in curves[row][:count])
 
     missed = []
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         runs = {
-            row: [pool.submit(measure, arguments.task, row, seed, steps, lr) for seed in range(seeds)]
+            row: [pool.submit(measure, arguments.task, row, seed, steps, lr) for seed in range(done, seeds)]
             for row in arguments.rows
-            if row not in curves
+            for done in [len(curves.setdefault(row, []))]
         }
         for row in arguments.rows:
-            curves[row] = curves.get(row) or [run.result() for run in runs[row]]
+            curves[row] += [run.result() for run in runs[row]]
             if arguments.results:
                 arguments.results.write_text(json.dumps(curves))
             _, _, baseline, limit = ROWS[row]
             line = f"{row}: {mean(row):.4f} ({', '.join(f'{curve[-1][1]:.4f}' for curve in curves[row])})"
             line += f", from {curves[row][0][0][1]:.4f}" * (arguments.task == "finetune")
-            if baseline in curves:
-                line += f", {mean(row) / mean(baseline) - 1:+.1%} on {baseline}"
-                missed += [row] * (limit is not None and mean(row) > (1 + limit) * mean(baseline))
+            if shared := min(len(curves.get(baseline, ())), len(curves[row])):
+                worse = mean(row, shared) / mean(baseline, shared) - 1
+                line += f", {worse:+.1%} on {baseline}"
+                missed += [row] * (limit is not None and worse > limit)
+            if arguments.task == "scratch" and row.startswith("lean") and limit:
+                pairs = zip(curves[row], curves.get("fp32 AdamW", ()), strict=False)
+                missed += [f"{row} is behind AdamW"] * any(ours[-1][1] >= adam[-1][1] for ours, adam in pairs)
             print(line, flush=True)
     if arguments.plot:
         plot(curves, arguments.plot)
