@@ -6,6 +6,11 @@ store. A view of it is packed too. Any other op decodes the part that it touches
 
 This happens in ``__torch_dispatch__``, which ``off_tape`` switches off. There, only a packed tensor's shape and its
 store may be touched.
+
+Note [Writes to packed tensors]
+Only a ``fit`` that asked for a format may round a write to it, and does so stochastically, or a moving average would
+never move. Anywhere else, and in 4 bits, where merging an adapter would lose most of it, a write that the format cannot
+hold unpacks the store first.
 """
 
 import copy
@@ -17,7 +22,7 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from ..memory import exports
-from ..memory.codecs import GROUP, INT4
+from ..memory.codecs import GROUP, PLAIN
 from ..memory.layout import blank_like, extent, flat, is_dense
 from ..memory.noise import fresh_seed
 from ..memory.store import Store
@@ -26,7 +31,6 @@ from .nested import map_tensors, tensors_in
 from .ops import facts_of
 
 _RAW_DATA = torch._C.TensorBase.data
-_ASSIGNMENTS = {"copy_", "fill_", "_foreach_copy_"}
 _SHAPE_ONLY = {"_has_compatible_shallow_copy_type", "is_pinned", "is_same_size"}
 
 
@@ -74,7 +78,7 @@ class Packed(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        """The tensor stays packed, whatever the value's dtype and device."""
+        """The tensor keeps its class, whatever the value's dtype and device."""
         if has_torch_function_unary(self):
             return handle_torch_function(Packed.data.__set__, (self,), self, value)  # type: ignore[attr-defined]
         with as_host(), torch.inference_mode(False):
@@ -82,7 +86,9 @@ class Packed(Tensor):
                 if not value.is_floating_point():
                     raise TypeError(f"A packed parameter holds floating-point values, but was given {value.dtype}.")
                 value = value.detach() if is_dense(value) else value.detach().contiguous()
-                store = Store.empty(self.store.codec, value.numel(), value.device).write(flat(value))
+                store = Store.empty(self.store.codec, value.numel(), value.device)
+                store.may_round = self.store.may_round
+                _write(store, store.span, flat(value))
                 value = Packed.over(store, blank_like(value))
             _RAW_DATA.__set__(self, value)  # type: ignore[attr-defined]
             self.store = value.store
@@ -191,9 +197,7 @@ def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     result = op(*map_tensors(unpacked, args, Packed), **map_tensors(unpacked, kwargs, Packed))
     for tensor in facts.written(args, kwargs):
         if isinstance(tensor, Packed):
-            # Four bits hold frozen weights only, where noise would be all loss.
-            nearest = name in _ASSIGNMENTS or tensor.store.codec is INT4
-            opened[id(tensor)].write_back(None if nearest else fresh_seed("write"))
+            opened[id(tensor)].write_back()
     originals = {id(entry.values): entry.tensor for entry in opened.values()}
     return map_tensors(lambda tensor: originals.get(id(tensor), tensor), result)
 
@@ -221,9 +225,20 @@ class _Opened:
     def __init__(self, tensor: Packed) -> None:
         store, offset = tensor.store, int(tensor.storage_offset()) if tensor.numel() else 0
         start, stop = offset - offset % GROUP, offset + extent(tensor)
-        self.tensor, self._part = tensor, store.part(slice(start, min(stop + -stop % GROUP, store.count)))
-        self._flat = self._part.read(tensor.dtype)
+        self.tensor, self._span = tensor, slice(start, min(stop + -stop % GROUP, store.count))
+        self._flat = store.part(self._span).read(tensor.dtype)
         self.values = self._flat.as_strided(tensor.shape, tensor.stride(), offset - start)
 
-    def write_back(self, seed: int | None) -> None:
-        self._part.write(self._flat, seed)
+    def write_back(self) -> None:
+        _write(self.tensor.store, self._span, self._flat)
+
+
+def _write(store: Store, span: slice, values: Tensor) -> None:
+    """See Note [Writes to packed tensors]."""
+    dtype = values.dtype if values.dtype in PLAIN else torch.float32
+    if not store.may_round and store.codec.dtype not in (dtype, torch.float32):
+        held = Store.empty(store.codec, values.numel(), values.device).write(values).read(values.dtype)
+        # A checkpoint has 4-bit weights rounded to bf16.
+        if not torch.equal(held, values) and not torch.equal(held.bfloat16().to(values.dtype), values):
+            exports.widen(store, dtype)
+    store.part(span).write(values, fresh_seed("write") if store.may_round else None)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..config import MegaTrainConfig
-from ..memory.codecs import BY_SETTING, PLAIN, Codec
+from ..memory.codecs import BY_SETTING, INT4, PLAIN, Codec
 from ..memory.layout import blank_like, is_dense
 from ..memory.store import Store, combine
 from ..memory.workers import Workers
@@ -23,36 +23,50 @@ class Formats:
     """The format that each parameter of a module should have."""
 
     def __init__(self, module: nn.Module, config: MegaTrainConfig, training: bool, thawed: Collection[str]) -> None:
-        """``thawed`` names parameters that have been trained, although they may be frozen now."""
+        """``thawed`` names parameters that have been trained or written, although they may be frozen now."""
         self._trainable, self._frozen = BY_SETTING[config.weights], BY_SETTING[config.frozen_weights]
-        self._training = training
+        self._module, self._training = module, training
         self.thawed = set(thawed)
+        self.has_stepped = False
+        """Until then, a write to a frozen weight is part of loading it."""
         self._parameters = _packable(module)
+        self.choose()
+
+    def choose(self) -> None:
         self._wanted = {id(p): self._choose(name, p) for name, p in self._parameters.items()}
 
     def _choose(self, name: str, parameter: Tensor) -> Codec | None:
-        trained = parameter.requires_grad or name in self.thawed
-        codec = self._trainable if trained else self._frozen
-        if codec is None:
-            # Unpacking is for training in full precision. Otherwise it would only cost memory.
-            return None if trained and self._training else codec_of(parameter)
-        return None if codec.dtype and parameter.itemsize == codec.dtype.itemsize else codec
+        if not self._training:  # Evaluation changes no weight.
+            return codec_of(parameter)
+        codec = self._trainable if parameter.requires_grad or name in self.thawed else self._frozen
+        return None if codec and codec.dtype and parameter.itemsize == codec.dtype.itemsize else codec
 
     def wanted(self, parameter: Tensor) -> Codec | None:
         return self._wanted.get(id(parameter))
 
-    def changes(self) -> list[tuple[Tensor, Codec | None]]:
-        """What has yet to be converted. That includes parameters which have been unfrozen since the last call."""
-        changes = []
+    def is_due(self, parameter: Tensor) -> bool:
+        return id(parameter) in self._wanted and self.wanted(parameter) is not codec_of(parameter)
+
+    def allow_rounding(self, allowed: bool) -> None:
+        for parameter in self._module.parameters():
+            if isinstance(parameter, Packed):
+                parameter.store.may_round = allowed and parameter.store.codec is not INT4
+
+    def notice_thawing(self) -> None:
         with as_host():
-            for name, parameter in list(self._parameters.items()):
-                if parameter.requires_grad and (codec := self._choose(name, parameter)) is not self.wanted(parameter):
-                    self._wanted[id(parameter)] = codec
+            for name, parameter in self._parameters.items():
+                written = self.has_stepped and self.wanted(parameter) is INT4 and self.is_due(parameter)
+                if written or (parameter.requires_grad and self._choose(name, parameter) is not self.wanted(parameter)):
                     self.thawed.add(name)
-                if self.wanted(parameter) is not codec_of(parameter):
-                    changes.append((parameter, self.wanted(parameter)))
-                if parameter.requires_grad or self._frozen is self._trainable:
-                    del self._parameters[name]
+                    self._wanted[id(parameter)] = self._choose(name, parameter)
+
+    def changes(self) -> list[tuple[Tensor, Codec | None]]:
+        """What has yet to be converted. That includes frozen parameters that were unfrozen, or outgrew 4 bits."""
+        self.notice_thawing()
+        changes = [(p, self.wanted(p)) for p in self._parameters.values() if self.is_due(p)]
+        with as_host():
+            may_thaw = self._frozen is not self._trainable
+            self._parameters = {name: p for name, p in self._parameters.items() if may_thaw and not p.requires_grad}
         return changes
 
 
@@ -71,13 +85,14 @@ def _packable(module: nn.Module) -> dict[str, Tensor]:
 
 
 def convert(parameter: Tensor, codec: Codec | None, allocate: Callable[[int], Tensor], workers: Workers) -> None:
-    """Round a parameter into a codec, or unpack it. Call as host."""
+    """Round a parameter into a codec, or unpack it. Call as host, during a ``fit``."""
     with torch.inference_mode(False), torch.no_grad():
         stored_as, count = codec or PLAIN[parameter.dtype], parameter.numel()
         store = Store(allocate(stored_as.size(count)), stored_as, count)
         whole = not isinstance(parameter, Packed) or parameter.store.count == count
         source = parameter if whole and is_dense(parameter) else parameter.clone()
         combine(store, store_of(source), workers=workers)
+        store.may_round = codec is not INT4
         if codec is None:
             new = store.data.view(parameter.dtype).as_strided(source.shape, source.stride()).data
         else:
@@ -98,5 +113,5 @@ def _swap(parameter: Tensor, new: Tensor) -> None:
     torch._C._swap_tensor_impl(parameter, new)
     parameter.__class__ = kind
     for name, value in carried.items():
-        if value is not None:
+        if value is not None and getattr(value, "shape", parameter.shape) == parameter.shape:
             setattr(parameter, name, value)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..memory.arena import Purpose
+from ..memory.codecs import Codec
 from ..memory.layout import blank_like, is_dense
 from ..memory.link import Upload, wait_on_host
 from ..memory.store import Store
@@ -136,15 +137,15 @@ class Weight:
             upload = link.upload(store.data.view(dtype).as_strided(self.host.shape, self.host.stride()))
         else:
             upload = link.upload(store.data)
-            upload.unpack = functools.partial(self._unpack, store, dtype, self.epoch)
+            upload.unpack = functools.partial(self._unpack, store.codec, dtype, self.epoch)
         if upload.unpack is None:
             self.weights.copies[upload.storage()] = self.source(dtype), self.epoch
         self._last_upload = upload.event
         return upload
 
-    def _unpack(self, store: Store, dtype: torch.dtype, epoch: int, data: Tensor) -> Tensor:
+    def _unpack(self, codec: Codec, dtype: torch.dtype, epoch: int, data: Tensor) -> Tensor:
         with off_tape():
-            values = _unpacked(store.with_data(data), self.host, dtype)
+            values = _unpacked(Store(data, codec, self.host.numel()), self.host, dtype)
         self.weights.copies[values.untyped_storage()] = self.source(dtype), epoch
         return values
 
@@ -181,8 +182,9 @@ class Weight:
         """Move back to private memory, where a forked process's writes stay its own."""
         self.refresh()
         if self.store is not None:
-            with torch.inference_mode(False):
-                self.store.data = self.store.data.clone()
+            if self.weights.link.memory.owns(self.store.data):
+                with torch.inference_mode(False):
+                    self.store.data = self.store.data.clone()
         elif self.weights.link.memory.owns(self.host):
             with as_host(), torch.inference_mode(False):
                 self.host = self.parameter.data = self.host.clone()

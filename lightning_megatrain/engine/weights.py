@@ -35,18 +35,19 @@ class Weights:
     def adopt(self, parameter: nn.Parameter, name: str, moves: bool = True) -> Weight:
         """Move a parameter's data into an arena. The ``Parameter`` object stays the same.
 
-        One that is about to be packed stays where it is, which may be a mapped file that would not fit the RAM.
+        One that is about to change its format stays where it is, which may be a mapped file that would not fit the RAM.
         """
         memory = self.link.memory
         with as_host(), torch.inference_mode(False):
             gradient, parameter.grad = parameter.grad, None
             if isinstance(parameter, Packed):
                 parameter.data = parameter.data.cpu()
-                store = parameter.store
-                store.data = memory.bytes(store.data.numel(), Purpose.WEIGHTS).copy_(store.data)
+                if moves:
+                    store = parameter.store
+                    store.data = memory.bytes(store.data.numel(), Purpose.WEIGHTS).copy_(store.data)
             elif moves or not parameter.is_cpu:
                 parameter.data = memory.empty_like(parameter, parameter.dtype, Purpose.WEIGHTS).copy_(parameter.data)
-            if gradient is not None:
+            if gradient is not None and gradient.shape == parameter.shape:  # Resizing leaves the old one behind.
                 parameter.grad = gradient.cpu()
         weight = Weight(parameter, name, self)
         self._by_id[id(parameter)] = weight, weakref.finalize(parameter, self._forget, id(parameter))

@@ -1,4 +1,4 @@
-"""Ordinary copies of packed tensors, for code that saves them.
+"""Ordinary copies of packed tensors, for code that saves or changes them.
 
 ``torch.save`` and safetensors gather every tensor before they write one, and a model that was packed to fit the RAM
 would not fit it unpacked. So a large copy lives in a temporary file, whose pages the system can drop.
@@ -12,6 +12,7 @@ import weakref
 import torch
 from torch import Tensor
 
+from .codecs import PLAIN
 from .store import Store
 from .workers import pieces
 
@@ -35,6 +36,14 @@ def exported(store: Store, dtype: torch.dtype) -> torch.UntypedStorage:
     return storage
 
 
+def widen(store: Store, dtype: torch.dtype) -> None:
+    """Unpack a store for good."""
+    with torch.inference_mode(False):
+        large = store.data.is_cpu and store.count * dtype.itemsize >= _WORTH_A_FILE
+        values = _in_file(store, dtype) if large else store.read(dtype)
+        store.data, store.codec = values.view(torch.uint8), PLAIN[dtype]
+
+
 def _in_file(store: Store, dtype: torch.dtype) -> Tensor:
     descriptor, path = tempfile.mkstemp(prefix="megatrain-")
     values = None
@@ -46,8 +55,8 @@ def _in_file(store: Store, dtype: torch.dtype) -> Tensor:
         return values
     except OSError as error:
         raise OSError(
-            f"megatrain unpacks weights into {tempfile.gettempdir()!r} to save them, and that failed: {error}. Set "
-            "TMPDIR to a folder on a disk with room for the unpacked model."
+            f"megatrain unpacks weights into {tempfile.gettempdir()!r}, and that failed: {error}. Set TMPDIR "
+            "to a folder on a disk with room for the unpacked model."
         ) from error
     finally:
         _remove(path)

@@ -26,6 +26,8 @@ class Store:
         self.data, self.codec, self.count, self.start, self._whole = data, codec, count, start, whole
         self.writes = 0
         """Grows with each write to it or to a part of it."""
+        self.may_round = False
+        """Whether user code's writes may lose bits. See Note [Writes to packed tensors]."""
 
     def note_write(self) -> None:
         (self._whole or self).writes += 1

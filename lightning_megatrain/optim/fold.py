@@ -90,6 +90,9 @@ class Folder:
         with as_host(), torch.no_grad():
             self._work_off(0)
             self._stepper.finish()
+            for member in self._members.values():
+                if self._before_update is not None and member.parameter.grad is not None:
+                    self._is_first(member.parameter)
             self._put_stand_ins([m.parameter for m in self._members.values() if m.index in self._squares])
 
     def _leave(self) -> None:
@@ -114,7 +117,7 @@ class Folder:
         ordinary = gradient is not None and gradient.layout is torch.strided and not torch.is_grad_enabled()
         if self._is_first(parameter) and ordinary and not graph_is_retained():
             parameter.grad = None
-            self._run(self._job(self._members[id(parameter)], gradient))
+            self._run(self._job(self._members[id(parameter)], gradient, is_ours=True))
 
     def _from_engine(self, weight: Weight, gradient: Tensor) -> bool:
         """Returns whether the gradient was taken."""
@@ -123,15 +126,17 @@ class Folder:
         takes = self._is_first(parameter) and is_whole and parameter.grad is None and id(parameter) in self._members
         self._work_off(2 * self._engine.window)
         if takes:
-            self._queue.append((weight, self._job(self._members[id(parameter)], gradient)))
+            is_ours = gradient.dtype is weight.host.dtype  # ``Use`` has cloned it.
+            self._queue.append((weight, self._job(self._members[id(parameter)], gradient, is_ours)))
         return takes
 
     def _is_first(self, parameter: Tensor) -> bool:
         if id(parameter) in self._seen:
             raise RuntimeError(
                 f"A parameter of shape {list(parameter.shape)} got a second gradient after `gradients: fold` had used "
-                "its first. That happens to a weight which is shared between reentrant checkpoints, and with several "
-                f"backwards in `LightningModule.backward`. {KEEP}, or pass use_reentrant=False."
+                "its first. That happens to a weight which is shared between reentrant checkpoints or is also used on "
+                f"the CPU, and with several backwards in `LightningModule.backward`. {KEEP}, or pass "
+                "use_reentrant=False."
             )
         return True
 
@@ -143,7 +148,7 @@ class Folder:
             size -= weight.host.numel() * 2
             self._run(job)
 
-    def _job(self, member: Member, gradient: Any) -> Job:
+    def _job(self, member: Member, gradient: Any, is_ours: bool) -> Job:
         assert self._estimate is not None
         self._seen.add(id(member.parameter))
         window, square = self._window, square_of(gradient)
@@ -151,7 +156,7 @@ class Folder:
         square = torch.where(finite, square, 0.0)
         self._squares[member.index] = square + self._squares.get(member.index, 0.0)
         self._dropped = ~finite | self._dropped
-        gradient = torch.where(finite, gradient, 0.0)
+        gradient = gradient.masked_fill_(~finite, 0.0) if is_ours else torch.where(finite, gradient, 0.0)
         if limit and window.by_value:
             gradient.clamp_(-limit, limit)
         elif limit:
@@ -223,7 +228,7 @@ class Folder:
         indices = {id(member.parameter): member.index for member in members}
         kept = gradients.collect(engine, [member.parameter for member in members])
         for gradient in kept:
-            if math.isfinite(square := gradients.squared_norm(engine, gradient)):
+            if (square := gradients.squared_norm(engine, gradient)) < torch.finfo(torch.float32).max:
                 squares[indices[id(gradient.parameter)]] += square
             else:
                 gradient.tensor.detach().zero_()

@@ -75,6 +75,7 @@ def _orthonormal(rows: Tensor) -> Tensor:
     """By Cholesky, which unlike QR is a few large kernels on a GPU and never makes the host wait."""
     rows = F.normalize(rows, dim=2, eps=1e-30)
     gram = rows @ rows.mT
-    gram.diagonal(dim1=1, dim2=2).add_(1e-4)
+    gram.diagonal(dim1=1, dim2=2).add_(max(1e-4, 2e-6 * rows.shape[1]))  # Rounding errors grow with the rank.
     lower, failed = torch.linalg.cholesky_ex(gram)
-    return torch.where(failed.view(-1, 1, 1) == 0, torch.linalg.solve_triangular(lower, rows, upper=False), 0.0)
+    solved = torch.linalg.solve_triangular(lower.contiguous(), rows, upper=False)
+    return torch.where(failed.view(-1, 1, 1) == 0, solved, 0.0)

@@ -82,6 +82,12 @@ class MuonAdam(Optimizer):
                 "This optimizer state was not saved by MuonAdam or under `optimizer: muon`. Resume with the optimizer "
                 "that saved it, or load only the weights, with `load_from_checkpoint`."
             )
+        values = (value for state in state_dict["state"].values() for value in state.values())
+        if any(getattr(value, "dtype", None) is torch.uint8 for value in values):
+            raise ValueError(
+                'This optimizer state is packed. Resume under `strategy="megatrain"`, or load only the weights, with '
+                "`load_from_checkpoint`."
+            )
         super().load_state_dict(state_dict)
 
     @torch.no_grad()

@@ -3,7 +3,7 @@
 import gc
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from torch import Tensor, nn
 
@@ -43,18 +43,29 @@ def _routes_in(root: nn.Module) -> dict[int, str]:
     owners = list(_owners(root, False, set()))
     vocabularies = {owner.num_embeddings for owner, _ in owners if isinstance(owner, _EMBEDDINGS)}
     routes: dict[int, str] = {}
-    last = None
+    outside: list[Tensor] = []
     for owner, repeated in owners:
         for name, parameter in owner.named_parameters(recurse=False):
             route = _route(owner, name, parameter, repeated)
             if not repeated and parameter.dim() >= 2 and "weight" in name and not isinstance(owner, _EMBEDDINGS):
-                last = parameter
+                outside.append(parameter)
                 if not nn.parameter.is_lazy(parameter) and parameter.shape[0] in vocabularies:
                     route = ADAM
             if routes.get(id(parameter)) != ADAM:  # A weight that is tied to an embedding is one.
                 routes[id(parameter)] = route
-    heads = [last, *(parameter for owner, _ in owners for parameter in _declared_head(owner))]
-    return routes | dict.fromkeys(map(id, heads), ADAM)
+    declared = [parameter for owner, _ in owners for parameter in _declared_head(owner)]
+    return routes | dict.fromkeys(map(id, _likely_heads(root, outside) + declared), ADAM)
+
+
+def _likely_heads(root: nn.Module, outside: list[Tensor]) -> list[Tensor]:
+    """Of the weights outside the repeated layers: every matrix if those layers are most of the model, else the last."""
+
+    def size(parameters: Iterable[Tensor]) -> int:
+        return sum(parameter.numel() for parameter in parameters if is_matrix(parameter))
+
+    inside = [p for owner, repeated in _owners(root, False, set()) if repeated for p in owner.parameters(recurse=False)]
+    matrices = [parameter for parameter in outside if parameter.dim() == 2] if size(inside) > size(outside) else []
+    return matrices + outside[-1:] + [parameter for parameter in outside if parameter.requires_grad][-1:]
 
 
 def _route(owner: nn.Module, name: str, parameter: Tensor, repeated: bool) -> str:

@@ -5,7 +5,7 @@ device and comes back with the update, which the host adds to the weight.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,15 +54,27 @@ class Member:
 
 
 @dataclass
+class _Chunk:
+    """Some matrices of a stack."""
+
+    span: slice
+    home: Momentum
+    momentum: list[Upload]
+    gradient: Upload | None
+
+
+@dataclass
 class Job:
     """One gradient, or one part of it, on its way into the state."""
 
     member: Member
-    gradient: Tensor | Upload | None
+    gradient: Tensor | None
     """None to finish a step whose parts are all in."""
     scale: float
     last: bool
-    momentum: list[Upload]
+    next_chunk: _Chunk | None
+    """Muon's, already on its way."""
+    chunks: Iterator[_Chunk]
 
 
 class Stepper:
@@ -153,9 +165,7 @@ class Stepper:
         try:
             waiting = None
             for member, gradient in remaining:
-                tensor: Any = gradient and gradient.tensor.detach()
-                if tensor is not None and member.route != ADAM:
-                    tensor = self._transport.fetch(tensor if is_dense(tensor) else tensor.contiguous())
+                tensor = gradient.tensor.detach() if gradient else None
                 job = self.prepare(member, tensor, gradient.scale if gradient else 1.0, last=True)
                 if waiting is not None:  # This one's uploads now overlap the work of the one before.
                     self.run(waiting)
@@ -167,10 +177,10 @@ class Stepper:
 
     # One job
 
-    def prepare(self, member: Member, gradient: Tensor | Upload | None, scale: float, *, last: bool) -> Job:
+    def prepare(self, member: Member, gradient: Tensor | None, scale: float, *, last: bool) -> Job:
         """Start the uploads that a job needs."""
-        stores = [] if member.route == ADAM else self._momentum(member).stores
-        return Job(member, gradient, scale, last, [self._transport.fetch(store.data) for store in stores])
+        chunks = iter(()) if member.route == ADAM else self._fetch(member, gradient)
+        return Job(member, gradient, scale, last, next(chunks, None), chunks)
 
     def run(self, job: Job) -> None:
         """At most once for each parameter, until :meth:`finish`."""
@@ -226,49 +236,62 @@ class Stepper:
             stores = list(zip((w, m, v, gradient, copy), seeds, strict=True))
             run(packed_adam, packed_adam_twin, stores, numbers, self._engine.workers)
 
-        assert not isinstance(job.gradient, Upload)
         gradient = None if job.gradient is None else laid_out_as(job.gradient, member.parameter)
         if gradient is None or gradient.device == first.data.device:
             consume(None if gradient is None else Store.over(gradient))
         else:
             self._transport.send(gradient, consume, member.index)
 
+    def _fetch(self, member: Member, gradient: Tensor | None) -> Iterator[_Chunk]:
+        """Starts each chunk's uploads when it is asked for."""
+        chunks = list(self._momentum(member).chunks())
+        if gradient is not None and (len(chunks) > 1 or not is_dense(gradient)):
+            gradient = gradient.contiguous().view(member.matrices)
+        for span, home in chunks:
+            part = gradient if gradient is None or len(chunks) == 1 else gradient[span]
+            momentum = [self._transport.fetch(store.data) for store in home.stores]
+            yield _Chunk(span, home, momentum, None if part is None else self._transport.fetch(part))
+
     def _muon(self, job: Job, opens: bool) -> None:
-        member, group, shape = job.member, job.member.group, job.member.matrices
-        at_home = self._momentum(member).stores
-        stores = [store.with_data(upload.claim()) for store, upload in zip(at_home, job.momentum, strict=True)]
-        given = job.gradient.claim() if isinstance(job.gradient, Upload) else job.gradient
-        gradients = None if given is None else given.reshape(shape)
+        member, shape = job.member, job.member.matrices
+        group = member.group if opens and job.last else muon.without_lookahead(member.group)
         scale, seed = -job.scale if group.get("maximize") else job.scale, fresh_seed("momentum", member.index)
-        if not (opens and job.last):
-            group = muon.without_lookahead(group)
-        updates = []
-        for span, momentum in Momentum(shape, *stores).chunks():
+        rate, updates = 1 - group["momentum"], []
+        apply = self._applier(member) if job.last else None
+        while (chunk := job.next_chunk) is not None:
+            job.next_chunk = next(job.chunks, None)
+            home = chunk.home
+            stores = [store.with_data(up.claim()) for store, up in zip(home.stores, chunk.momentum, strict=True)]
+            momentum = Momentum(home.shape, *stores)
             values = gradient = momentum.load()
-            if gradients is not None:
-                gradient = gradients[span].float() if scale == 1 else gradients[span].float() * scale
-                rate = 1 - group["momentum"]
+            if chunk.gradient is not None:
+                gradient = chunk.gradient.claim().reshape(home.shape).float()
+                gradient = gradient if scale == 1 else gradient * scale
                 values = values.lerp_(gradient, rate) if opens else values.add_(gradient, alpha=rate)
                 momentum.save(values, seed)
-            if job.last:
+            if apply is not None:
                 updates.append(muon.direction(gradient, values, group))
             del values, gradient
-        for store, home in zip(stores, at_home, strict=True):
-            self._transport.put_back(store.data, home.data)
-        if job.last:
-            self._apply(member, updates[0] if len(updates) == 1 else torch.cat(updates))
+            for store, at_home in zip(stores, home.stores, strict=True):
+                self._transport.put_back(store.data, at_home.data)
+            if apply is not None and member.parameter.is_contiguous():
+                apply(updates.pop().contiguous(), chunk.span.start * shape[1] * shape[2])
+            if job.next_chunk is not None:
+                self._transport.make_room()
+        if apply is not None and updates:
+            apply(laid_out_as(torch.cat(updates).reshape(member.parameter.shape), member.parameter), 0)
 
-    def _apply(self, member: Member, update: Tensor) -> None:
-        parameter, group = member.parameter, member.group
-        update = laid_out_as(update.reshape(parameter.shape), parameter)
-        weight, seed, mirror = self._open_weight(member)
+    def _applier(self, member: Member) -> Callable[[Tensor, int], None]:
+        """What adds a run of the update, given where it starts, to the weight."""
+        group, (weight, seed, mirror) = member.group, self._open_weight(member)
         keep, rate = 1 - float(group["lr"]) * group["weight_decay"], -muon.step_size(group, *member.matrices[1:])
 
-        def consume(part: Store) -> None:
-            copy, workers = mirror and mirror.part(part.span), self._engine.workers
-            combine(weight.part(part.span), part, keep, rate, seed=seed, mirror=copy, workers=workers)
+        def consume(start: int, part: Store) -> None:
+            span = slice(start + part.start, start + part.start + part.count)
+            copy, workers = mirror and mirror.part(span), self._engine.workers
+            combine(weight.part(span), part, keep, rate, seed=seed, mirror=copy, workers=workers)
 
-        self._transport.send(update, consume, member.index)
+        return lambda update, start: self._transport.send(update, functools.partial(consume, start), member.index)
 
 
 def _repeat(route: str, group: dict[str, Any]) -> list[str]:

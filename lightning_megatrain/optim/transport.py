@@ -14,8 +14,8 @@ class Transport:
         self._weights, self._window = engine.weights, engine.window
         self._downloads: list[Download] = []
 
-    def fetch(self, host: Tensor) -> Upload:
-        return Upload(host) if self._weights is None else self._weights.link.upload(host)
+    def fetch(self, tensor: Tensor) -> Upload:
+        return Upload(tensor) if self._weights is None or not tensor.is_cpu else self._weights.link.upload(tensor)
 
     def put_back(self, tensor: Tensor, host: Tensor) -> None:
         """Return what :meth:`fetch` gave, after changing it."""

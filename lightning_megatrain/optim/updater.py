@@ -75,6 +75,7 @@ class Updater:
     def begin_step(self) -> None:
         """Call before a training step."""
         self._engine.repack(self._formats.changes())
+        self._formats.has_stepped = True
         if self._folder is not None:
             with as_host():
                 self._folder.begin_step()

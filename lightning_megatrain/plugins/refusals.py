@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from lightning_utilities.core.overrides import is_overridden
-from torch.optim import Adam, Muon, Optimizer
+from torch.optim import Adam, AdamW, Muon, Optimizer
 
 from ..config import MegaTrainConfig
 from ..memory.codecs import PLAIN
@@ -39,11 +40,28 @@ def check_optimizers(config: MegaTrainConfig, optimizers: Sequence[Optimizer]) -
             f"`optimizer: muon` takes over from torch's Adam or AdamW, but the module returned {names}. Return one of "
             "those, or set optimizer='user'."
         )
+    for optimizer in optimizers:
+        if config.optimizer == "muon" and steps_as(optimizer, Adam) and (methods := _own_methods(optimizer)):
+            raise ValueError(
+                f"`optimizer: muon` replaces the optimizer's class, so {type(optimizer).__name__} would lose "
+                f"{', '.join(methods)}. Return a subclass of MuonAdam instead, or set optimizer='user'."
+            )
+        in_fp16 = any(p.requires_grad and p.dtype is torch.float16 for p in parameters_of(optimizer))
+        if config.weights != "native" and in_fp16:
+            raise ValueError(
+                f"`weights: {config.weights}` does not train float16 parameters, whose small updates would be lost. "
+                "Build the model in bfloat16 or float32, and use any precision but `16-true`."
+            )
     for setting, default in (("state", "native"), ("gradients", "keep")):
         if (value := getattr(config, setting)) != default:
             for optimizer in optimizers:
                 if cause := _why_not_ours(optimizer):
                     raise ValueError(f"`{setting}: {value}` does not work with {cause}, or set {setting}={default!r}.")
+
+
+def _own_methods(optimizer: Optimizer) -> list[str]:
+    kinds = [kind for kind in type(optimizer).__mro__ if kind not in AdamW.__mro__]
+    return [name for kind in kinds for name in vars(kind) if not name.startswith("__") and name != "step"]
 
 
 def _why_not_ours(optimizer: Optimizer) -> str | None:

@@ -61,10 +61,11 @@ class Run:
         return block_size(name, kind, module, mixed=self._mixed, training=self._training)
 
     def attach(self) -> None:
-        self.engine.attach(self._module, self._blocks, self.formats.wanted)
+        self.engine.attach(self._module, self._blocks, self.formats.is_due)
 
     def check_host(self, optimizers: Iterable[Optimizer], *, accumulates: bool, zeroes: bool) -> str:
         """Refuse a model that does not fit the host. Returns the start-up summary."""
+        self.formats.choose()  # ``configure_optimizers`` may have frozen some.
         optimizers = list(optimizers) if self._training else []
         gradients = self._config.gradients if optimizers else None
         if gradients == "keep" and zeroes and not accumulates and all(map(is_known, optimizers)):
@@ -82,10 +83,14 @@ class Run:
 
     def pack(self) -> None:
         """Packing loses bits, so it comes after everything that could refuse the run."""
-        self.engine.repack(self.formats.changes())
+        if self._training:
+            self.engine.repack(self.formats.changes())
+            self.formats.allow_rounding(True)
 
     def close(self) -> None:
         try:
+            self.formats.allow_rounding(False)
+            self.formats.notice_thawing()
             self.updater.close()
         finally:
             self.engine.close()

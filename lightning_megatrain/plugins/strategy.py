@@ -32,7 +32,7 @@ _Base = SingleDeviceStrategy if TYPE_CHECKING else object
 _TORN = "An error interrupted an optimizer step, so some weights have been updated and others have not."
 _torn_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _thawed: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
-"""The names of parameters that were unfrozen during a run, and must never be rounded as frozen ones again."""
+"""The names of parameters that were unfrozen or written during a run, and are never rounded as frozen ones again."""
 
 
 class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
@@ -164,6 +164,8 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
             exception.add_note(
                 "megatrain: one block's activations did not fit the device. Use a smaller batch (with "
                 "accumulate_grad_batches), smaller `blocks`, activations='recompute' or resident_blocks=0."
+                + " Muon also needs room for its largest matrix."
+                * (self.config.optimizer == "muon")
             )
 
     def teardown(self) -> None:
@@ -263,8 +265,12 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
                 rank_zero_warn(refusal)  # An error inside ``on_exception`` would stop Lightning's teardown.
                 return
             rank_zero_warn(f"{_TORN} That is the state saved to {str(filepath)!r}.")
+        if self._run is not None:
+            self._run.formats.notice_thawing()
         checkpoint = checkpoints.finished(checkpoint, _thawed.get(self.lightning_module, ()))
-        super().save_checkpoint(checkpoint, filepath, storage_options)
+        stock = type(self.checkpoint_io) is self._namespace.plugins.TorchCheckpointIO and storage_options is None
+        if not stock or not checkpoints.save_if_local(checkpoint, filepath):
+            super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def remove_checkpoint(self, filepath: Any) -> None:
         if not self._is_torn():

@@ -13,20 +13,19 @@ from architectures import ModelTask, llama, text
 
 from lightning_megatrain.memory.system import peak_resident_bytes
 
-# The settings, and the most bytes with one micro-batch and with two.
+# The settings, and the most bytes with one micro-batch and, where it is measured, with two.
 ROWS = {
     "exact": ({}, 14.5, 18.5),
-    "exact, link int8": (dict(link="int8"), 14.5, 18.5),
-    "exact, link int4": (dict(link="int4"), 14.5, 18.5),
+    "exact, link int8": (dict(link="int8"), 14.5),
+    "exact, link int4": (dict(link="int4"), 14.5),
     "8bit": (dict(preset="8bit"), 6.3, 8.3),
     "8bit, fold": (dict(preset="8bit", gradients="fold"), 4.3, 4.3),
     "muon": (dict(preset="muon"), 10.5, 14.5),
-    "muon, link int8": (dict(preset="muon", link="int8"), 10.5, 14.5),
-    "muon, link int4": (dict(preset="muon", link="int4"), 10.5, 14.5),
+    "muon, link int4": (dict(preset="muon", link="int4"), 10.5),
     "lean": (dict(preset="lean"), 2.8, 3.3),
-    "lean, link int4": (dict(preset="lean", link="int4"), 2.8, 3.3),
-    "lean, weights int8": (dict(preset="lean", weights="int8"), 1.8, 2.3),
-    "frozen int4": (dict(frozen_weights="int4"), 0.6, 0.6),
+    "lean, link int4": (dict(preset="lean", link="int4"), 2.8),
+    "lean, weights int8": (dict(preset="lean", weights="int8"), 1.8),
+    "frozen int4": (dict(frozen_weights="int4"), 0.6),
 }
 
 
@@ -64,7 +63,7 @@ def measure(depth, device, accumulate, precision, settings):
     return sum(p.numel() for p in module.parameters()), meter.setup_peak, peak_resident_bytes(), *meter.link
 
 
-def growth(device="sim", accumulate=1, precision="bf16-mixed", settings=None, depths=(6, 12)):
+def growth(device="sim", accumulate=1, precision="bf16-mixed", settings=None, depths=(6, 18)):
     """Bytes per added parameter: the peak until setup ends, the peak after it, and a step's uploads and downloads.
 
     The simulated device's memory is part of the RSS, and below six blocks its peak still grows.

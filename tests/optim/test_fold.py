@@ -305,6 +305,16 @@ def test_a_second_gradient_is_an_error(anywhere):
 
 
 @pytest.mark.streaming
+def test_a_weight_that_is_also_used_on_the_host_is_not_stepped_twice():
+    class UsesTheHost(Task):
+        def loss(self, batch):
+            return super().loss(batch) + self.net[1].up.weight.cpu().sum().to(self.device)
+
+    with pytest.raises(RuntimeError, match=r"`gradients: fold`.*gradients='keep'"):
+        train(UsesTheHost, True, settings=FOLD, max_steps=1)
+
+
+@pytest.mark.streaming
 @pytest.mark.parametrize(
     "build, precision", [(Manual, "32-true"), (ConfiguresClipping, "32-true"), (Task, "16-mixed"), (Task, "64-true")]
 )

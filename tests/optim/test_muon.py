@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 
+import harness
 import pytest
 import torch
 from architectures import CORE, ModelTask, bert, gpt2, llama, mixtral, resnet, vit
@@ -62,6 +63,8 @@ def test_agrees_with_torchs_muon_and_adamw(dtype, scaling, nesterov, monkeypatch
         (lambda: llama(tie_word_embeddings=False), ["embed_tokens", "lm_head"]),
         (gpt2, ["wte", "wpe"]),
         (bert, ["word_embeddings", "position_embeddings", "token_type_embeddings", "cls.predictions"]),
+        (lambda: nn.ModuleDict(dict(a=nn.Linear(16, 3), b=nn.Linear(16, 5), body=stack())), ["a.", "b."]),
+        (lambda: nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 3), nn.Linear(8, 3).requires_grad_(False)), ["1.", "2."]),
         (vit, ["cls_token", "position_embeddings", "classifier"]),
         (resnet, ["classifier"]),
         (mixtral, ["embed_tokens"]),
@@ -161,9 +164,56 @@ def test_channels_last_kernels(where):
 
 
 @pytest.mark.streaming
-def test_a_large_stack_is_stepped_in_chunks(monkeypatch):
+class Experts(Task):
+    def __init__(self):
+        super().__init__(nn.ParameterList([torch.randn(16, 64, 64)]), [torch.randn(16, 2, 64)])
+
+    def forward(self, x):
+        return torch.bmm(x, self.net[0])
+
+    def configure_optimizers(self):
+        optimizer = muon_adam(self.parameters())
+        optimizer.param_groups[0]["routes"] = ["stack"]
+        return optimizer
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("gradients", ["keep", "fold"])
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)])
+def test_a_large_stack_is_stepped_in_chunks(order, gradients, precision, anywhere, monkeypatch):
+    class Ordered(Experts):
+        def __init__(self):
+            super().__init__()
+            self.net[0].data = self.net[0].data.permute(order).contiguous().permute(*map(order.index, range(3)))
+
+    options = dict(precision=precision, max_epochs=3)
+    whole = train(Ordered, True, anywhere, dict(gradients=gradients), **options)
+    monkeypatch.setattr(momentum, "_CHUNK", 3 * 64 * 64)
+    assert_same(train(Ordered, True, anywhere, dict(gradients=gradients), **options).record, whole.record)
+    both_ways(Ordered, anywhere, dict(gradients=gradients), precision=precision)
+
+
+@pytest.mark.simulated
+def test_a_large_stack_is_never_whole_on_the_device_in_the_update(monkeypatch):
+    class Watched(Experts):
+        def on_before_optimizer_step(self, optimizer):
+            self.base = harness.allocated()
+            torch.accelerator.reset_peak_memory_stats()
+
+        def on_train_batch_end(self, *_):
+            self.peak = torch.accelerator.max_memory_allocated() - self.base
+
     monkeypatch.setattr(momentum, "_CHUNK", 1)
-    both_ways(lambda: ModelTask(mixtral(), CORE["mixtral"][1](), muon_adam), max_steps=1)
+    assert train(Watched, True).module.peak < 2.5 * 4 * 16 * 64 * 64
+
+
+def test_a_subclass_that_would_lose_its_methods_is_refused():
+    class Logs(torch.optim.AdamW):
+        def report(self):
+            pass
+
+    with pytest.raises(ValueError, match=r"`optimizer: muon`.*Logs would lose report"):
+        train(lambda: Task(optimizer=Logs), True, "cpu", dict(preset="muon"))
 
 
 class TorchMuon(Task):

@@ -7,6 +7,8 @@ import torch
 from harness import EXACT, Task, assert_same, make_trainer, stack, train
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from lightning_megatrain import MuonAdam
+
 SETTINGS = {
     "8bit": dict(preset="8bit"),
     "muon": dict(preset="muon"),
@@ -98,6 +100,27 @@ def test_a_weight_that_was_unfrozen_is_not_rounded_to_four_bits_again(where, tmp
     train(Thaws, True, where, settings, run=saved(tmp_path / "a.ckpt"), max_epochs=2)
     again = train(Thaws, True, where, settings, run=resumed(tmp_path / "a.ckpt"), max_epochs=3)
     assert_same(outcome(again), outcome(train(Thaws, True, where, settings, max_epochs=3)), EXACT)
+
+
+def test_saving_writes_straight_to_a_file_and_a_failure_leaves_the_old_one(tmp_path, monkeypatch):
+    def fail(checkpoint, file):
+        file.write(b"half")
+        assert file.fileno()
+        raise OSError("full")
+
+    trainer = train(Model, True, "cpu", SETTINGS["lean"], run=saved(tmp_path / "new" / "a.ckpt")).trainer
+    before = (tmp_path / "new" / "a.ckpt").read_bytes()
+    trainer.save_checkpoint("memory://elsewhere.ckpt")
+    assert_same(Model.load_from_checkpoint("memory://elsewhere.ckpt").state_dict(), trainer.model.state_dict(), EXACT)
+    monkeypatch.setattr(torch, "save", fail)
+    with pytest.raises(OSError, match="full"):
+        trainer.save_checkpoint(tmp_path / "new" / "a.ckpt")
+    assert [path.read_bytes() for path in (tmp_path / "new").iterdir()] == [before]
+
+
+def test_muon_adam_alone_refuses_packed_state():
+    with pytest.raises(ValueError, match="state is packed"):
+        MuonAdam(Model()).load_state_dict(torch.load(FORMAT_1)["optimizer_states"][0])
 
 
 def test_a_later_format_is_refused(tmp_path):
