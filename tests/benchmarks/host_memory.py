@@ -28,6 +28,11 @@ ROWS = {
     "frozen int4": (dict(frozen_weights="int4"), 0.6),
 }
 
+# Width and depths. Each block adds about 0.4 MB of Python objects whatever its size, a tenth of a narrow block
+# in 4 bits. And the simulated device's memory is part of the RSS, so the first depth must be past where its peak grows.
+SHAPE = 768, 6, 18
+SHAPES = {"lean, link int4": (768, 12, 24), "lean, weights int8": (768, 12, 24), "frozen int4": (2048, 6, 10)}
+
 
 class Meter(L.Callback):
     link = (0, 0)
@@ -51,10 +56,10 @@ def optimizer(parameters):
     return torch.optim.AdamW([{"params": parameters, "ns_steps": 1}])
 
 
-def measure(depth, device, accumulate, precision, settings):
+def measure(width, depth, device, accumulate, precision, settings):
     harness.use_device(device)
     torch.set_num_threads(1)
-    model = llama(hidden_size=768, intermediate_size=2048, num_hidden_layers=depth, num_key_value_heads=4)
+    model = llama(hidden_size=width, intermediate_size=width * 8 // 3, num_hidden_layers=depth, num_key_value_heads=4)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_("frozen_weights" not in settings or "norm" in name)
     module, meter = ModelTask(model, text(2 * accumulate, 1, 8), optimizer), Meter()
@@ -63,17 +68,14 @@ def measure(depth, device, accumulate, precision, settings):
     return sum(p.numel() for p in module.parameters()), meter.setup_peak, peak_resident_bytes(), *meter.link
 
 
-def growth(device="sim", accumulate=1, precision="bf16-mixed", settings=None, depths=(6, 18)):
-    """Bytes per added parameter: the peak until setup ends, the peak after it, and a step's uploads and downloads.
-
-    The simulated device's memory is part of the RSS, and below six blocks its peak still grows.
-    """
+def growth(device="sim", accumulate=1, precision="bf16-mixed", settings=None, shape=SHAPE):
+    """Bytes per added parameter: the peak until setup ends, the peak after it, and a step's uploads and downloads."""
     # Simulated device memory comes from the heap, where glibc would keep the holes that it leaves.
     environment = harness.child_environment() | {"MALLOC_MMAP_THRESHOLD_": "65536"}
-    runs = []
+    (width, *depths), runs = shape, []
     # The first run compiles the kernels, if they are not cached, which takes memory too.
     for depth in (1, *depths):
-        job = json.dumps([depth, device, accumulate, precision, settings or {}])
+        job = json.dumps([width, depth, device, accumulate, precision, settings or {}])
         output = subprocess.run([sys.executable, __file__, "--job", job], env=environment, **harness.CAPTURE)
         assert output.returncode == 0, output.stderr
         runs.append(json.loads(output.stdout.splitlines()[-1]))
@@ -95,8 +97,8 @@ def main():
     for row in arguments.rows:
         settings, *limits = ROWS[row]
         for accumulate, limit in enumerate(limits, 1):
-            sizes = growth(arguments.device, accumulate, arguments.precision, settings)
-            line = "setup {:.2f}, training {:.2f}, up {:.2f}, down {:.2f}".format(*sizes)
+            sizes = growth(arguments.device, accumulate, arguments.precision, settings, SHAPES.get(row, SHAPE))
+            line = "setup {:.2f}, training {:.3f}, up {:.2f}, down {:.2f}".format(*sizes)
             print(f"{row}, {accumulate} micro-batches: {line}", flush=True)
             missed += [(row, accumulate)] * (sizes[1] > limit)
     assert not missed or (arguments.device, arguments.precision) != ("sim", "bf16-mixed"), missed

@@ -32,6 +32,7 @@ ROWS = {
     "exact, link int4": (dict(link="int4"), 1, "fp32 AdamW", None),
     "fp32 Muon": (None, 1, None, None),
     "muon": (dict(preset="muon"), 1, "fp32 Muon", None),
+    "muon, link int8": (dict(preset="muon", link="int8"), 1, "fp32 Muon", None),
     "muon, link int4": (dict(preset="muon", link="int4"), 1, "fp32 Muon", None),
     "lean": (dict(preset="lean"), 1, "fp32 Muon", 0.03),
     "lean, 4 micro-batches": (dict(preset="lean"), 4, "fp32 Muon", 0.05),
@@ -39,7 +40,7 @@ ROWS = {
     "lean, weights int8": (dict(preset="lean", weights="int8"), 1, "fp32 Muon", None),
 }
 PLOTTED = ["fp32 AdamW", "8bit", "fp32 Muon", "lean", "lean, 4 micro-batches", "lean, weights int8"]
-DEFAULTS = {"scratch": dict(steps=300, lr=3e-3, seeds=3), "finetune": dict(steps=15, lr=2e-5, seeds=1)}
+DEFAULTS = {"scratch": dict(steps=300, lr=3e-3, seeds=3), "finetune": dict(steps=10, lr=2e-5, seeds=1)}
 BATCH, LENGTH = 16, 64
 
 
