@@ -82,6 +82,11 @@ class Tuned(FineTune):
         super().__init__(batch_size=4 // micro_batches, length=64)
         self.lr, self.kind = lr, kind
 
+    def validation_step(self, *args):
+        """In fp32. These weights start as exact bf16, so a cast would round the baseline's small steps away."""
+        with torch.autocast(self.device.type, enabled=False):
+            return super().validation_step(*args)
+
     def val_dataloader(self):
         return DataLoader(self.rows["held out"][::4][:32], 8)
 
@@ -169,6 +174,11 @@ def main():
                 worse = mean(row, shared) / mean(baseline, shared) - 1
                 line += f", {worse:+.1%} on {baseline}"
                 missed += [row] * (limit is not None and worse > limit)
+                if arguments.task == "finetune":  # The loss moves so little that learning nothing could pass.
+                    start = curves[baseline][0][0][1]
+                    share = (start - mean(row, shared)) / (start - mean(baseline, shared))
+                    line += f", {share:.0%} of its gain"
+                    missed += [f"{row} gains too little"] * (limit is not None and share < 0.8)
             if arguments.task == "scratch" and row.startswith("lean") and limit:
                 pairs = zip(curves[row], curves.get("fp32 AdamW", ()), strict=False)
                 missed += [f"{row} is behind AdamW"] * any(ours[-1][1] >= adam[-1][1] for ours, adam in pairs)
