@@ -10,6 +10,7 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=["sim", "cuda", "cpu"], default="sim", help="the device to stream through")
+    parser.addoption("--thorough", action="store_true", help="also run the slow variants of tests")
 
 
 def pytest_configure(config):
@@ -29,8 +30,10 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_collection_modifyitems(config, items):
     absent = {"sim": [], "cuda": ["simulated"], "cpu": ["simulated", "streaming"]}[config.getoption("--device")]
-    dropped = [item for item in items if any(item.get_closest_marker(name) for name in absent)]
-    config.hook.pytest_deselected(items=dropped)
+    if not config.getoption("--thorough") and config.getoption("--device") != "cpu":
+        absent.append("thorough")
+    dropped = {item for item in items if any(item.get_closest_marker(name) for name in absent)}
+    config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
 
 
@@ -56,7 +59,7 @@ def where(request):
 @pytest.fixture(
     params=[
         pytest.param("device", marks=pytest.mark.streaming),
-        "cpu",
+        pytest.param("cpu", marks=pytest.mark.thorough),
         pytest.param("unified", marks=pytest.mark.simulated),
     ]
 )

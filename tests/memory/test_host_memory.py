@@ -3,8 +3,10 @@ from benchmarks.host_memory import ROWS, growth
 
 pytestmark = pytest.mark.simulated
 
+SLOW = [pytest.param(*case, marks=pytest.mark.thorough) for case in [("exact", 1), ("exact", 2), ("8bit", 1)]]
 
-@pytest.mark.parametrize("row, accumulate", [("exact", 1), ("exact", 2), ("8bit", 1), ("8bit, fold", 1)])
+
+@pytest.mark.parametrize("row, accumulate", [("8bit, fold", 1), *SLOW])
 def test_bytes_per_added_parameter(row, accumulate):
     limit = ROWS[row][accumulate]
     setup, training, *_ = growth(accumulate=accumulate, settings=ROWS[row][0], shape=(768, 6, 12))

@@ -12,6 +12,13 @@ CASES = test_model.CASES | test_habits.CASES
 pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook is firing", "ignore:.*use_cache")
 
 
+@pytest.fixture(
+    params=[pytest.param("device", marks=pytest.mark.streaming), pytest.param("cpu", marks=pytest.mark.thorough)]
+)
+def where(request):
+    return request.param
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_packed_weights(name, where, monkeypatch):
     if where == "cpu" and name == "CompiledForwardMethods":
