@@ -87,7 +87,7 @@ def test_running_out_of_memory_at_any_point_is_clean(precision):
     import simdevice
 
     expected, base, outcomes = after(2, "device", precision=precision), harness.allocated(), set()
-    for kibibytes in range(80, 330, 10):
+    for kibibytes in [*range(80, 330, 10), 400]:
         harness.cap_device(kibibytes * 1024)
         torch.manual_seed(0)
         module = FailsOnTheThirdStep()

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 import torchmetrics
 from architectures import ModelTask, llama, text
+from custom_ops import layout_by_flag
 from harness import Layer, Task, both_ways, stack
 from torch import nn
 from torch.nn.utils import parametrizations
@@ -552,19 +553,6 @@ class SharesAGradientWithAKernelThatWritesToIt(Task):
 
     def forward(self, x):
         return (OverwritesItsGradient.apply(self.net(x)) + self.position).tanh()
-
-
-@torch.library.custom_op("tests::layout_by_flag", mutates_args=())
-def layout_by_flag(x: torch.Tensor) -> torch.Tensor:
-    """As a convolution's layout depends on whether cuDNN is on."""
-    return (
-        x.clone()
-        if torch.backends.cudnn.enabled
-        else torch.empty_like(x.T, memory_format=torch.contiguous_format).T.copy_(x)
-    )
-
-
-layout_by_flag.register_autograd(lambda ctx, gradient: gradient)
 
 
 @case
