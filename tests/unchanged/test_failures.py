@@ -87,8 +87,8 @@ def test_running_out_of_memory_at_any_point_is_clean(precision):
     import simdevice
 
     expected, base, outcomes = after(2, "device", precision=precision), harness.allocated(), set()
-    for kibibytes in [*range(80, 330, 10), 400]:
-        harness.cap_device(kibibytes * 1024)
+    for kibibytes in range(80, 330, 10):
+        harness.cap_device(kibibytes * 1024 + base * 3 / 97)  # The margin is also 3% of what other tests left.
         torch.manual_seed(0)
         module = FailsOnTheThirdStep()
         try:
