@@ -54,16 +54,16 @@ def _routes_in(root: nn.Module) -> dict[int, str]:
             if routes.get(id(parameter)) != ADAM:  # A weight that is tied to an embedding is one.
                 routes[id(parameter)] = route
     declared = [parameter for owner, _ in owners for parameter in _declared_head(owner)]
-    return routes | dict.fromkeys(map(id, _likely_heads(root, outside) + declared), ADAM)
+    return routes | dict.fromkeys(map(id, _likely_heads(owners, outside) + declared), ADAM)
 
 
-def _likely_heads(root: nn.Module, outside: list[Tensor]) -> list[Tensor]:
+def _likely_heads(owners: list[tuple[nn.Module, bool]], outside: list[Tensor]) -> list[Tensor]:
     """Of the weights outside the repeated layers: every matrix if those layers are most of the model, else the last."""
 
     def size(parameters: Iterable[Tensor]) -> int:
         return sum(parameter.numel() for parameter in parameters if is_matrix(parameter))
 
-    inside = [p for owner, repeated in _owners(root, False, set()) if repeated for p in owner.parameters(recurse=False)]
+    inside = [p for owner, repeated in owners if repeated for p in owner.parameters(recurse=False)]
     matrices = [parameter for parameter in outside if parameter.dim() == 2] if size(inside) > size(outside) else []
     return matrices + outside[-1:] + [parameter for parameter in outside if parameter.requires_grad][-1:]
 
