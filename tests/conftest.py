@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import logging
 import os
@@ -29,6 +30,9 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.path.parent.name in ("engine", "unchanged") and not item.get_closest_marker("threads"):
+            item.add_marker("latest_host")
     absent = {"sim": [], "cuda": ["simulated"], "cpu": ["simulated", "streaming"]}[config.getoption("--device")]
     if not config.getoption("--thorough") and config.getoption("--device") != "cpu":
         absent.append("thorough")
@@ -42,11 +46,12 @@ def pytest_collection_finish(session):
 
 
 @pytest.fixture(autouse=True)
-def fresh_device():
+def fresh_device(request):
     import harness
 
     harness.reset_device()
-    yield
+    with harness.latest_host() if request.node.get_closest_marker("latest_host") else contextlib.nullcontext():
+        yield
     harness.synchronize()  # Raises a race that was found while freeing memory.
 
 

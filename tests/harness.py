@@ -1,5 +1,6 @@
 """Trains a module under plain Lightning and under the strategy, and compares everything that a run leaves behind."""
 
+import contextlib
 import copy
 import gc
 import os
@@ -51,6 +52,15 @@ def reset_device():
 
         simdevice.configure()
         simdevice.reset_counters()
+
+
+def latest_host():
+    """On the simulated device, put off each job of the lane until somebody waits for it."""
+    if _device.type != "sim":
+        return contextlib.nullcontext()
+    from simdevice.host_time import virtual_host
+
+    return virtual_host()
 
 
 def allocated():

@@ -13,7 +13,7 @@ truth.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -30,8 +30,9 @@ from .modes import as_host, in_backward, off_tape
 from .nested import map_tensors, tensors_in
 from .packed import memory_of
 from .prefetch import Prefetcher
+from .source import Source
 from .use import Receiver, use
-from .weight import Source, Weight
+from .weight import Weight
 from .weights import Weights
 
 Special = Callable[[Any, Any, dict[str, Any]], Any]
@@ -49,6 +50,7 @@ class Contact:
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
         outer, self.in_step = self.in_step, True
+        self.weights.begin_turns()
         try:
             yield
         finally:
@@ -122,17 +124,26 @@ class Contact:
         return (self.in_step or in_backward()) and (differentiable or function in AUTOCAST)
 
     def prepare(self, tensor: Tensor) -> None:
-        """Fill in what ``.grad`` gave out for a spent gradient."""
+        """Wait for an update that is writing it, and fill in what ``.grad`` gave out for a spent gradient."""
+        self.weights.await_tensor(tensor)
         if gradient := vars(tensor).pop("_stands_for", None):
             gradient.settle()
 
     def on_host(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with as_host():
+            if self.in_step:
+                self.note_detours(tensors_in((args, kwargs)))
             if torch.is_grad_enabled():  # The mode moves operands below autograd, which must see these move.
                 args, kwargs = map_tensors(lambda t: t.cpu() if t.requires_grad else t, (args, kwargs))
             with OnHost(self.weights):
                 result = function(*args, **kwargs)
             return self._disguise(result, list(tensors_in((args, kwargs))))
+
+    def note_detours(self, hosts: Iterable[Tensor]) -> None:
+        """A backward may come back to these weights, or add to their gradients, without the engine's knowledge."""
+        for host in hosts:
+            if host.is_cpu and (weight := self.weights.behind(host)):
+                weight.detoured_in = self.weights.policy.updates
 
     def _disguise(self, result: Any, inputs: list[Tensor]) -> Any:
         for tensor in tensors_in(result):
@@ -168,6 +179,7 @@ class Contact:
         weight = self.weights.of(host)
         differentiable = host.requires_grad and torch.is_grad_enabled()
         if torch._C._are_functorch_transforms_active():
+            self.note_detours([host])
             return host.to(self.device)
         if weight is not None:
             return self._fetch(weight, cast, differentiable)
@@ -176,6 +188,7 @@ class Contact:
         else:
             weight = self.weights.behind(host)
         if weight is None or not _lies_within(host, weight):
+            self.note_detours([host])
             return host.to(self.device)
         # The gradient of a view that repeats elements is a sum, which must not be taken in 16 bits.
         whole = self._fetch(weight, cast if is_dense(host) else None, differentiable)
@@ -183,6 +196,10 @@ class Contact:
 
     def _fetch(self, weight: Weight, cast: torch.dtype | None, differentiable: bool) -> Tensor:
         weight.refresh()
+        if self.in_step and not in_backward():
+            self.weights.take_turn(weight)
+            if not differentiable:
+                weight.detoured_in = self.weights.policy.updates
         block = self._activations.block
         uses = block.uses if block is not None and differentiable else {}
         native = weight.source(weight.host.dtype)

@@ -40,19 +40,21 @@ class Engine:
         self.device, self._plan, self.window = device, plan, plan.window
         self.fold: Callable[[Weight, Tensor], bool] | None = None
         """Is offered each gradient first, and says whether it took it."""
+        self.on_gradient: Callable[[Weight], None] | None = None
+        """Is told of each gradient just before it starts on its way to the host."""
         self.is_open = True
-        self._exit = contextlib.ExitStack()
-        self.workers = self._exit.enter_context(contextlib.closing(Workers()))
+        self._exit, unified = contextlib.ExitStack(), cuda.shares_host_memory(device)
+        self.workers = self._exit.enter_context(contextlib.closing(Workers(None if unified else device)))
         self._prefetcher = Prefetcher(plan.window)
         self._backward_is_running = False
         self.weights: Weights | None = None
         self._contact: Contact | None = None
         self._module: nn.Module | None = None
-        if cuda.shares_host_memory(device):
+        if unified:
             self.memory = HostMemory(device, lambda: None)
         else:
             link = self._exit.enter_context(contextlib.closing(Link(device, plan.window, self.workers)))
-            self.weights, self.memory = Weights(link, self.workers, link_codec), link.memory
+            self.weights, self.memory = Weights(link, self.workers, plan.window, link_codec), link.memory
         self._activations = Activations(
             device, plan.activations, plan.window, self.weights, self._prefetcher, self._notice_backward
         )
@@ -130,6 +132,10 @@ class Engine:
         if self._contact is not None and type(tensor) is Tensor and tensor.is_cpu and tensor.dim():
             self._contact.classes.honest[id(tensor)] = self._contact.classes.disguise(tensor)
 
+    @property
+    def is_routine(self) -> bool:
+        return self.weights is not None and self.weights.policy.updates > 0
+
     def weight_of(self, parameter: Tensor) -> Weight | None:
         return None if self.weights is None else self.weights.of(parameter)
 
@@ -191,6 +197,8 @@ class Engine:
         weight.weights.policy.read_after_update |= self._contact.in_step
         weight.weights.link.retire(keep=self._plan.window)
         if self.fold is None or not self.fold(weight, gradient):
+            if self.on_gradient is not None:
+                self.on_gradient(weight)  # First, so that the last block's parcel leaves without this gradient.
             weight.gradient.push(gradient)
 
     def expose(self, weight: Weight) -> None:
@@ -206,6 +214,9 @@ class Engine:
         self._prefetcher.end_forward()
         self._prefetcher.release()
         if self.weights is not None:
+            self.weights.bundles.release()
+            with as_host():
+                self.weights.parcels.flush()
             self.weights.link.retire()
             while self.weights.policy.watched:
                 self.weights.policy.watched.pop().settle()

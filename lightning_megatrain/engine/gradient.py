@@ -20,6 +20,7 @@ from torch import Tensor
 
 from ..memory.arena import Purpose
 from ..memory.formats import accumulate
+from ..memory.lane import Job
 from ..memory.layout import holders, laid_out_as, same_layout
 from ..memory.link import Download
 from ..memory.noise import fresh_seed
@@ -59,6 +60,8 @@ class Gradient:
         """An update has used it."""
         self.stand_in: weakref.ref[Tensor] | None = None
         """What ``.grad`` gave out for a spent gradient, so that ``zero_grad`` can see that there is one for free."""
+        self.square: Job | None = None
+        """Gives the squared norm of the hidden part, before :attr:`scale`."""
         self._lost = False
         self._sum: Tensor | None = None
         self._buffer: Tensor | None = None
@@ -68,15 +71,36 @@ class Gradient:
     def is_hidden(self) -> bool:
         return self.in_mirror or self._lost or self._sum is not None
 
-    def push(self, gradient: Tensor) -> None:
-        """Start adding a device tensor to the gradient."""
-        weight, policy = self._weight, self._weight.weights.policy
+    @property
+    def landing_place(self) -> Tensor | None:
+        """Where the hidden part is, or will be once its downloads have ended."""
+        return self._weight.mirror if self.in_mirror else self._sum
+
+    def _reopen(self) -> bool:
+        """Get ready for another term. False if the sum is unknown: it is zeroed next, or the update refuses it."""
+        self._await_readers()
         if self._lost:
-            return  # The sum is unknown. Either it is zeroed next, or the update refuses it.
+            return False
         if self.spent or self.scale != 1:
             self.settle()
         self.spent = False
         self._take_back()
+        return True
+
+    def _await_readers(self) -> None:
+        self._weight.await_update()
+        self._drop_square()
+
+    def _drop_square(self) -> None:
+        if self.square is not None:
+            self.square.wait()
+            self.square = None
+
+    def push(self, gradient: Tensor) -> None:
+        """Start adding a device tensor to the gradient."""
+        weight, policy = self._weight, self._weight.weights.policy
+        if not self._reopen():
+            return
         gradient = laid_out_as(gradient, weight.host)
         last = policy.update_follows and not policy.read_after_update and not self.uses
         if last and not self.is_hidden and weight.can_land(gradient.dtype, may_allocate=self._buffer is None):
@@ -90,7 +114,10 @@ class Gradient:
     def _download(self, gradient: Tensor, host: Tensor, add: bool) -> None:
         weights, name = self._weight.weights, self._weight.name
         if not weights.compresses(gradient):
-            self._downloads.append(weights.link.download(gradient, host, add=add))
+            if weights.parcels.is_small(self._weight.host.nbytes):
+                weights.parcels.download(gradient, host, add, self._downloads.append)
+            else:
+                self._downloads.append(weights.link.download(gradient, host, add=add))
             return
         target, seed = Store.over(host), fresh_seed("landing", name)
 
@@ -119,7 +146,19 @@ class Gradient:
             self._sum = self._buffer.data
         return self._sum
 
+    def last_download(self) -> torch.Event | None:
+        """A job on the lane that comes after this event finds the gradient complete."""
+        self._weight.weights.parcels.flush()
+        return self._downloads[-1].event if self._downloads else None
+
+    def hand_over(self) -> torch.Event | None:
+        """Leave the downloads to the update's job, which everything else then waits for."""
+        event = self.last_download()
+        self._downloads.clear()
+        return event
+
     def _wait(self) -> None:
+        self._weight.weights.parcels.flush()
         while self._downloads:
             self._downloads[0].wait()
             del self._downloads[0]
@@ -134,11 +173,13 @@ class Gradient:
     def overwritten(self) -> None:
         if self.in_mirror:
             self._wait()
+            self._drop_square()
             self.in_mirror, self._lost = False, True
 
     def _widen(self) -> None:
         if self.in_mirror:
             assert self._weight.mirror is not None
+            self._await_readers()
             self._wait()
             accumulate(self._weight.weights.workers, self._open_sum(), self._weight.mirror, add=False)
             self.in_mirror = False
@@ -150,10 +191,12 @@ class Gradient:
                 f"The gradient of {self._weight.name!r} was not zeroed after the last update, which has consumed it. "
                 "To carry gradients over from one update to the next, override `optimizer_zero_grad` in your module."
             )
+        if self.spent:
+            self._weight.await_update()
         if self._weight.parameter.grad is not None or not self.is_hidden:
             return self.settle()
         self._wait()
-        return self._weight.mirror if self.in_mirror else self._sum
+        return self.landing_place
 
     def settle(self) -> Tensor | None:
         """Make ``.grad`` complete and real, and return it."""
@@ -183,6 +226,7 @@ class Gradient:
                 stacklevel=2,
             )
         policy.read_after_update |= self.spent
+        self._await_readers()
         self._wait()
         self._widen()
         total = self._open_sum()
@@ -195,6 +239,7 @@ class Gradient:
         if self.stand_in and self.stand_in() is not None:
             self.settle()
         self._wait()
+        self._drop_square()
         self._sum, self.stand_in, self.scale = None, None, 1.0
         self.in_mirror = self.spent = self._lost = False
 

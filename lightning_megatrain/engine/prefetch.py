@@ -11,7 +11,7 @@ from typing import Protocol
 import torch
 
 from ..memory.link import Upload
-from .weight import Source
+from .source import Source
 
 _LOOKAHEAD = 48
 
@@ -20,7 +20,9 @@ class Fetchable(Protocol):
     """A weight or a stash."""
 
     is_weight: bool
-    nbytes: int
+
+    @property
+    def nbytes(self) -> int: ...
 
     @property
     def key(self) -> object: ...
@@ -58,15 +60,15 @@ class Prefetcher:
             if following.weight.is_being_updated:
                 break
             upcoming.append(following)
-            size += following.nbytes
+            size += following.load
         self._recent.pop(source, None)
         self._recent[source] = upload
         # The last weights of a forward are the first of its backward.
-        excess = size + sum(held.nbytes for held in self._recent) - 2 * self._window
+        excess = size + sum(held.load for held in self._recent) - 2 * self._window
         for held in list(self._recent)[:-1]:
             if excess <= 0:
                 break
-            excess -= held.nbytes
+            excess -= held.load
             del self._recent[held]
         self._ahead = {following: self._ahead[following] for following in upcoming if following in self._ahead}
         try:
@@ -104,7 +106,7 @@ class Prefetcher:
                 wanted[item.key] = item
                 weights += item.nbytes * item.is_weight
                 stashes += item.nbytes * (position > 0 and not item.is_weight)
-            if weights >= 2 * self._window or stashes >= self._window:
+            if weights >= 2 * self._window or stashes >= self._window or position >= _LOOKAHEAD:
                 break
         held = self._backward | self._recent
         self._backward = {key: held[key] for key in wanted if key in held}

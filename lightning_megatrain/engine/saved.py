@@ -9,8 +9,8 @@ from torch import Tensor
 from .modes import graph_is_retained
 from .prefetch import Fetchable
 from .replay import Made, Program
+from .source import Reading, modified_in_place
 from .stash import View
-from .weight import Reading, modified_in_place
 
 if TYPE_CHECKING:
     from .frame import Frame

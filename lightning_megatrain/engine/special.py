@@ -83,6 +83,7 @@ def _convert(contact: Contact, function: Any, args: Any, kwargs: dict[str, Any])
     if device is not None and (device.type != contact.device.type or device.index not in (None, contact.device.index)):
         contact.prepare(tensor)
         with as_host():  # Always a copy, as it would be from the device.
+            contact.note_detours([tensor] if contact.in_step else [])
             return tensor.to(device, **options)
     if not copy and dtype in (None, tensor.dtype) and memory_format in (None, torch.preserve_format):
         return tensor

@@ -68,7 +68,7 @@ class Stash:
         else:
             assert self._link is not None and self._host is not None
             host, download = self._host
-            if download.staged:
+            if download.delivery is not None:
                 download.wait()
             upload = self._link.upload(host)
         self._upload = weakref.ref(upload)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .modes import as_host, off_tape
-from .weight import Source, Weight
+from .source import Source
+from .weight import Weight
 
 
 class Receiver(Protocol):
@@ -43,6 +44,7 @@ class Use(torch.autograd.Function):
                     ctx.engine.receive(weight, gradient if ctx.source.is_mirror else gradient.clone())
                 return None, None, None, None
             ctx.engine.expose(weight)
+            weight.detoured_in = weight.weights.policy.updates
             return gradient.cpu().to(weight.host.dtype), None, None, None
 
 

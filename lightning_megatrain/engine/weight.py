@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from ..memory.arena import Purpose
 from ..memory.codecs import Codec
+from ..memory.formats import accumulate
 from ..memory.layout import blank_like, is_dense
 from ..memory.link import Upload, wait_on_host
 from ..memory.store import Store
 from .gradient import Gradient
 from .modes import as_host, off_tape
 from .packed import Packed
+from .source import Source
 
 if TYPE_CHECKING:
     from .weights import Weights
@@ -32,6 +34,12 @@ class Weight:
         """Counts writes."""
         self.is_being_updated = False
         """Its update has started while the backward goes on."""
+        self.moved_early = False
+        """That update is an exact one, so nothing may look at the weight before the backward has ended."""
+        self.turn = 0
+        """Its place among the weights of the last forward that used it."""
+        self.detoured_in = -1
+        """The last update before which it was read in a way that its :class:`Gradient` does not count."""
         self._mirror_is_current = False
         self._sources: dict[torch.dtype, Source] = {}
         self._last_upload: torch.Event | None = None
@@ -64,7 +72,7 @@ class Weight:
         with as_host():
             return self._stamp[0] if self._parameter() is None else self.parameter._version
 
-    def source(self, dtype: torch.dtype) -> "Source":
+    def source(self, dtype: torch.dtype) -> Source:
         if dtype not in self._sources:
             self._sources[dtype] = Source(self, dtype)
         return self._sources[dtype]
@@ -74,8 +82,19 @@ class Weight:
         """Whether some backward has yet to fetch it."""
         return any(source.has_readings for source in self._sources.values())
 
+    @property
+    def has_detour(self) -> bool:
+        return self.detoured_in == self.weights.policy.updates
+
+    def await_update(self) -> None:
+        """Call before the host tensor or the mirror is read or written. See Note [Hidden update]."""
+        if self.moved_early:
+            raise moved_early(self.name)
+        self.weights.await_memory(self.store or self.host.untyped_storage())
+
     def values(self, dtype: torch.dtype) -> Tensor:
         """A copy, on the host."""
+        self.await_update()
         return self.host.to(dtype, copy=True) if self.store is None else _unpacked(self.store, self.host, dtype)
 
     def before_write(self) -> None:
@@ -84,7 +103,7 @@ class Weight:
             weight._invalidate(rebinding=False)
 
     def after_update(self, mirror_written: bool) -> None:
-        """Call after a host kernel has written the tensor, which autograd does not see."""
+        """Call once a host kernel has written the tensor, or is sure to. Autograd does not see that."""
         with as_host():
             torch.autograd.graph.increment_version(self.parameter)
             self._stamp = _stamp(self.parameter)
@@ -113,6 +132,7 @@ class Weight:
                 self.mirror = None
 
     def _invalidate(self, rebinding: bool) -> None:
+        self.await_update()
         for source in self._sources.values():
             source.invalidate(rebinding)
         self._wait_for_uploads()
@@ -124,7 +144,13 @@ class Weight:
             wait_on_host(self._last_upload)
             self._last_upload = None
 
+    def to_upload(self, dtype: torch.dtype) -> Tensor:
+        """The host tensor of a weight that is not packed, or its mirror."""
+        self.await_update()
+        return self.host if dtype is self.host.dtype else self._current_mirror(dtype)
+
     def upload(self, dtype: torch.dtype) -> Upload:
+        self.await_update()
         if self.is_being_updated:
             raise RuntimeError(
                 f"The backward needs {self.name!r} again, but `gradients: fold` has updated it. A checkpointed "
@@ -132,7 +158,7 @@ class Weight:
             )
         link, store = self.weights.link, self.store
         if store is None:
-            upload = link.upload(self.host if dtype is self.host.dtype else self._current_mirror(dtype))
+            upload = link.upload(self.to_upload(dtype))
         elif store.codec.dtype is dtype:
             upload = link.upload(store.data.view(dtype).as_strided(self.host.shape, self.host.stride()))
         else:
@@ -156,7 +182,7 @@ class Weight:
             return self.host.to(dtype)
         if not self._mirror_is_current:
             self.gradient.leave_mirror()
-            self.mirror.copy_(self.host)
+            accumulate(self.weights.workers, self.mirror, self.host, add=False)
             self._mirror_is_current = True
         return self.mirror
 
@@ -171,6 +197,11 @@ class Weight:
         self._sources[self.mirror.dtype].order_before_compute()
         self._mirror_is_current = False
         return self.mirror
+
+    def set_resident(self, resident: bool) -> None:
+        self.resident = resident
+        for source in () if resident else self._sources.values():
+            source.leave_device()
 
     def close(self) -> None:
         """Drop every cache. A graph that outlives the engine can still fetch from the host tensor."""
@@ -202,96 +233,8 @@ def _stamp(parameter: Tensor) -> tuple[int, object, torch.dtype, torch.Size, tup
     return parameter._version, memory, parameter.dtype, parameter.shape, parameter.stride()
 
 
-class Source:
-    """A weight in one dtype. However many ask for it, one copy is on the device, for as long as someone holds it."""
-
-    def __init__(self, weight: Weight, dtype: torch.dtype) -> None:
-        self.weight, self.dtype = weight, dtype
-        self.nbytes = weight.host.numel() * dtype.itemsize
-        self.is_mirror = dtype is not weight.host.dtype
-        self._upload: weakref.ref[Upload] | None = None
-        self._resident: Upload | None = None
-        self._reading: dict[bool, weakref.ref[Reading]] = {}
-        self._readings: weakref.WeakSet[Reading] = weakref.WeakSet()
-
-    @property
-    def has_readings(self) -> bool:
-        return bool(self._readings)
-
-    def _live(self) -> Upload | None:
-        return self._upload() if self._upload else None
-
-    def fetch(self) -> Upload:
-        weight = self.weight
-        weight.refresh()
-        if (upload := self._live()) is None:
-            upload = weight.upload(self.dtype)
-            self._upload = weakref.ref(upload)
-            self._resident = upload if weight.resident else None
-        return upload
-
-    def order_before_compute(self) -> None:
-        if upload := self._live():
-            upload.order_before_compute()
-
-    def reading(self, follows_writes: bool = False) -> "Reading":
-        reading = self._reading[follows_writes]() if follows_writes in self._reading else None
-        if reading is None:
-            reading = Reading(self, follows_writes)
-            self._reading[follows_writes] = weakref.ref(reading)
-            self._readings.add(reading)
-        return reading
-
-    def invalidate(self, rebinding: bool) -> None:
-        for reading in list(self._readings) if self._readings else ():
-            if rebinding or not reading.follows_writes:
-                reading.snapshot = self.weight.values(self.dtype)
-                self._readings.discard(reading)
-        self._reading.clear()
-        self.forget()
-
-    def forget(self) -> None:
-        self._upload = self._resident = None
-
-
-class Reading:
-    """A weight's value as a forward saw it, for the backward to fetch again.
-
-    If the weight is written first, the old value is copied aside, just as plain autograd would still hold whatever it
-    had computed from it. A reading that ``follows_writes`` stands for the parameter itself, saved by autograd: that
-    sees a write through ``.data``, and refuses any other.
-    """
-
-    is_weight = True
-
-    def __init__(self, source: Source, follows_writes: bool) -> None:
-        self.source, self.follows_writes, self.nbytes = source, follows_writes, source.nbytes
-        self.snapshot: Tensor | None = None
-        self._version = source.weight.version()
-        self._upload: weakref.ref[Upload] | None = None
-
-    @property
-    def key(self) -> object:
-        """Equal for all that fetch the same copy."""
-        return self.source if self.snapshot is None else self
-
-    def fetch(self) -> Upload:
-        self.source.weight.refresh()
-        if self.snapshot is None:
-            return self.source.fetch()
-        upload = (self._upload() if self._upload else None) or self.source.weight.weights.link.upload(self.snapshot)
-        self._upload = weakref.ref(upload)
-        return upload
-
-    def check_unchanged(self) -> None:
-        weight = self.source.weight
-        if self.follows_writes and weight.version() != self._version:
-            raise modified_in_place(f"the parameter {weight.name!r}")
-
-
-def modified_in_place(what: str) -> RuntimeError:
-    """Autograd's own error, which it leaves to whoever installs hooks on saved tensors."""
+def moved_early(name: str) -> RuntimeError:
     return RuntimeError(
-        f"one of the variables needed for gradient computation has been modified by an inplace operation: {what}. "
-        "Run the backward before the write, or write to a clone."
+        f"The backward came back to {name!r} after its update had started. Define `on_after_backward` in your module, "
+        "even as an empty method, and megatrain updates nothing before the backward has ended."
     )

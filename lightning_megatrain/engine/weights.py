@@ -1,31 +1,39 @@
 """All the weights of one engine, and how to find one from a tensor."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
 
 from ..memory.arena import Purpose
 from ..memory.codecs import PLAIN, Codec
+from ..memory.lane import Job
 from ..memory.layout import flat
 from ..memory.link import Link
 from ..memory.noise import fresh_seed
+from ..memory.parcels import Parcels
 from ..memory.store import Store
 from ..memory.workers import Workers
+from .bundles import Bundles
 from .gradient import GradientPolicy
 from .modes import as_host
 from .packed import Packed, memory_of
-from .weight import Source, Weight
+from .source import Source
+from .weight import Weight
 
 
 class Weights:
-    def __init__(self, link: Link, workers: Workers, codec: Codec | None = None) -> None:
+    def __init__(self, link: Link, workers: Workers, window: int, codec: Codec | None = None) -> None:
         """``codec`` compresses gradients and updates on the link."""
         self.link, self.workers, self._codec = link, workers, codec
         self.policy = GradientPolicy()
+        self.parcels = Parcels(link, window, workers)
+        self.bundles = Bundles(self.parcels)
+        self._busy: weakref.WeakKeyDictionary[object, Job] = weakref.WeakKeyDictionary()
         self.copies: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[Source, int]] = weakref.WeakKeyDictionary()
         """Each copy on the device, with the epoch of its weight when it was made."""
+        self._used: set[int] = set()
         self._by_id: dict[int, tuple[Weight, weakref.finalize]] = {}
         self._by_storage: weakref.WeakKeyDictionary[object, weakref.WeakSet[Weight]] = weakref.WeakKeyDictionary()
 
@@ -72,6 +80,31 @@ class Weights:
             return None
         return next(iter(self._by_storage.get(memory_of(host), ())), None)
 
+    def begin_turns(self) -> None:
+        self._used.clear()
+
+    def take_turn(self, weight: Weight) -> None:
+        if id(weight) not in self._used:
+            weight.turn = len(self._used)
+            self._used.add(id(weight))
+
+    def occupy(self, job: Job, tensors: Iterable[Tensor]) -> None:
+        """Make whatever touches these host tensors wait for the job. Call as host."""
+        for tensor in tensors:
+            self._busy[memory_of(tensor)] = job
+
+    def await_memory(self, memory: object) -> None:
+        if (job := self._busy.get(memory)) is not None:
+            job.wait()
+
+    def await_tensor(self, tensor: Tensor) -> None:
+        with as_host():
+            if tensor.layout is torch.strided and tensor.is_cpu and torch._C._has_storage(tensor):
+                if weight := self.behind(tensor):
+                    weight.await_update()
+                else:
+                    self.await_memory(memory_of(tensor))
+
     def source_of(self, tensor: Tensor, storage: torch.UntypedStorage) -> Source | None:
         """What a device tensor is a view of, if that is a copy which still equals its weight."""
         source, epoch = self.copies.get(storage, (None, 0))
@@ -91,6 +124,8 @@ class Weights:
     def close(self) -> None:
         entries = [(weight, finalizer.detach()) for weight, finalizer in list(self._by_id.values())]
         self._by_id.clear()
+        self.bundles.release()
+        self.parcels.drop()
         for weight, _ in entries:
             weight.close()
         for weight, alive in entries:

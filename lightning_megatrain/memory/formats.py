@@ -103,10 +103,9 @@ def _accumulator(kind: int, add: bool) -> Callable[..., None]:
 
 def accumulate(workers: Workers, total: Tensor, part: Tensor, *, add: bool) -> None:
     """``total += part`` or ``total[:] = part``, widening in the same pass. Both are dense, in the same order."""
+    traffic = part.nbytes + total.nbytes * (1 + add)
     if total.dtype is torch.float32 and part.dtype in FORMATS:
         run, totals, parts = _accumulator(FORMATS[part.dtype], add), as_array(total), as_array(part)
-        workers.run([functools.partial(run, totals[piece], parts[piece]) for piece in pieces(totals.size)])
-    elif add:
-        flat(total).add_(flat(part))
+        workers.run([functools.partial(run, totals[piece], parts[piece]) for piece in pieces(totals.size)], traffic)
     else:
-        flat(total).copy_(flat(part))
+        workers.run([functools.partial(Tensor.add_ if add else Tensor.copy_, flat(total), flat(part))], traffic)

@@ -11,15 +11,18 @@ import contextlib
 import functools
 from collections import deque
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from . import timeline
 from .arena import HostMemory, Pool
 from .codecs import GROUP
 from .formats import accumulate
+from .lane import DELIVERY, Job
 from .layout import flat
-from .staging import Piece, Ring
+from .staging import Ring
 from .store import Store
 from .workers import Workers, pieces
 
@@ -62,8 +65,15 @@ class Upload:
     def order_before_compute(self) -> None:
         if self._source is not None:
             assert self._owner is not None and self.event is not None
-            self._owner.wait_event(self.event)
+            with timeline.stalling():
+                self._owner.wait_event(self.event)
             self._source = None
+
+    def derived(self, make: Callable[[Tensor], Tensor]) -> "Upload":
+        """Another upload, which ``make`` turns into its tensor when it is claimed. That must claim this one."""
+        upload = Upload(self._tensor, owner=self._owner)
+        upload.unpack = make
+        return upload
 
     def storage(self) -> torch.UntypedStorage:
         return self._tensor.untyped_storage()
@@ -80,40 +90,55 @@ class Link:
         self._leaving: deque[tuple[torch.Event, torch.Stream, Tensor, Tensor | None]] = deque()
         self._retired: deque[tuple[torch.Event, int]] = deque()
         self._leaving_bytes, self._retired_bytes, self._run_ahead = 0, 0, 2 * window
+        self._rings: list[Ring] = []
         self.memory = HostMemory(device, self.drain)
         self.pool = Pool(self.memory)
 
+    def ring(self, size: int) -> Ring:
+        self._rings.append(Ring(self.device, size))
+        return self._rings[-1]
+
     @functools.cached_property
     def _up_ring(self) -> Ring:
-        return Ring(self.device, self._ring_size, self._workers)
+        return self.ring(self._ring_size)
 
     @functools.cached_property
     def _down_ring(self) -> Ring:
-        return Ring(self.device, self._ring_size, self._workers)
+        return self.ring(self._ring_size)
 
     def upload(self, host: Tensor) -> Upload:
         """Start copying a dense host tensor, which must not change before :func:`wait_on_host` on the event.
 
         The copy's ``_version`` is zero until something writes to it.
         """
+        return self._arrive(host, self._copy_up if self.memory.pin(host) else self._copy_up_staged)
+
+    def upload_from(self, ring: Ring, staged: Tensor) -> Upload:
+        """Of the room that was last reserved in a ring."""
+        upload = self._arrive(staged, self._copy_up)
+        assert upload.event is not None
+        ring.occupy(functools.partial(wait_on_host, upload.event))
+        return upload
+
+    def _arrive(self, host: Tensor, copy: Callable[[Tensor, Tensor], None]) -> Upload:
         with torch.inference_mode(False):
             tensor = torch.empty_strided(host.shape, host.stride(), dtype=host.dtype, device=self.device)
-        pinned = self.memory.pin(host)
         compute = torch.accelerator.current_stream()
         self._up.wait_stream(compute)  # Earlier kernels may still be using the recycled memory.
-        with self._up:
-            if pinned:
-                tensor.data.copy_(host, non_blocking=True)
-            else:
-                self._upload_staged(flat(tensor.data), flat(host))
+        copy(tensor.data, host)
         return Upload(tensor, self._up.record_event(), host, compute)
 
-    def _upload_staged(self, tensor: Tensor, host: Tensor) -> None:
-        ring = self._up_ring
+    def _copy_up(self, tensor: Tensor, pinned: Tensor) -> None:
+        with self._up, timeline.copying(timeline.UPLOAD):
+            tensor.copy_(pinned, non_blocking=True)
+
+    def _copy_up_staged(self, tensor: Tensor, host: Tensor) -> None:
+        ring, tensor, host = self._up_ring, flat(tensor), flat(host)
         for piece in pieces(host.numel(), ring.largest_piece // host.itemsize):
-            start, staged = ring.reserve(piece.stop - piece.start, host.dtype)
-            tensor[piece].copy_(staged.copy_(host[piece]), non_blocking=True)
-            ring.add(Piece(start, self._up.record_event(), None))
+            staged = ring.reserve(piece.stop - piece.start, host.dtype)
+            accumulate(self._workers, staged, host[piece], add=False)
+            self._copy_up(tensor[piece], staged)
+            ring.occupy(functools.partial(wait_on_host, self._up.record_event()))
 
     def download(self, tensor: Tensor, host: Tensor, *, add: bool = False) -> "Download":
         """Start ``host[:] = tensor`` or ``host += tensor``. Both are dense and ordered alike; ``host`` may be wider.
@@ -121,47 +146,56 @@ class Link:
         The link keeps ``tensor`` until :meth:`retire` lets it go, and nothing may write to it before then.
         """
         if not add and tensor.dtype is host.dtype and self.memory.pin(host):
-            return self._leave(tensor, host, None)
-        spans = pieces(tensor.numel(), self._down_ring.largest_piece // tensor.itemsize)
-        deliver = functools.partial(accumulate, self._workers, add=add)
-        return self._leave(tensor, host, [(flat(tensor)[s], functools.partial(deliver, flat(host)[s])) for s in spans])
+            compute = self._begin_download()
+            self._copy_down(flat(host), flat(tensor))
+            return Download(self._leave(compute, tensor, host), None)
+        ring, deliver = self._down_ring, functools.partial(accumulate, self._workers, add=add)
+        spans = pieces(tensor.numel(), ring.largest_piece // tensor.itemsize)
+        parts = [(flat(tensor)[span], functools.partial(deliver, flat(host)[span])) for span in spans]
+        return self.download_through(ring, tensor, parts)
 
     def send(self, store: Store, consume: Callable[[Store], None]) -> "Download":
-        """Like :meth:`download`, but each part is shown to ``consume``, on a host thread, and then dropped."""
+        """Like :meth:`download`, but each part is shown to ``consume``, on the lane, and then dropped."""
 
         def deliver(count: int, start: int, staged: Tensor) -> None:
             consume(Store(staged, codec, count, start))
 
-        codec = store.codec
-        parts = map(store.part, pieces(store.count, self._down_ring.largest_piece // codec.group_bytes * GROUP))
-        return self._leave(store.data, None, [(p.data, functools.partial(deliver, p.count, p.start)) for p in parts])
+        codec, ring = store.codec, self._down_ring
+        parts = map(store.part, pieces(store.count, ring.largest_piece // codec.group_bytes * GROUP))
+        staged = [(part.data, functools.partial(deliver, part.count, part.start)) for part in parts]
+        return self.download_through(ring, store.data, staged)
 
-    def _leave(self, tensor: Tensor, host: Tensor | None, staged: _Staged | None) -> "Download":
+    def download_through(self, ring: Ring, tensor: Tensor, parts: _Staged) -> "Download":
+        compute, delivery = self._begin_download(), None
+        for part, deliver in parts:
+            staged = ring.reserve(part.numel(), part.dtype)
+            self._copy_down(staged, part)
+            work = functools.partial(deliver, staged)
+            delivery = self._workers.lane.submit("delivery", work, self._down.record_event(), DELIVERY)
+            ring.occupy(delivery.wait)
+        return Download(self._leave(compute, tensor, None), delivery)
+
+    def _begin_download(self) -> torch.Stream:
         compute = torch.accelerator.current_stream()
         self._down.wait_stream(compute)
-        with self._down:
-            if staged is None:
-                assert host is not None
-                flat(host).copy_(flat(tensor), non_blocking=True)
-            finish = None if staged is None else self._download_staged(staged)
+        return compute
+
+    def _copy_down(self, pinned: Tensor, tensor: Tensor) -> None:
+        with self._down, timeline.copying(timeline.DOWNLOAD):
+            pinned.copy_(tensor, non_blocking=True)
+
+    def _leave(self, compute: torch.Stream, tensor: Tensor, host: Tensor | None) -> torch.Event:
         event = self._down.record_event()
         self._leaving.append((event, compute, tensor, host))
         self._leaving_bytes += tensor.nbytes
-        return Download(finish or functools.partial(wait_on_host, event), staged=staged is not None)
-
-    def _download_staged(self, parts: _Staged) -> Callable[[], None]:
-        ring, start = self._down_ring, -1
-        for part, deliver in parts:
-            start, staged = ring.reserve(part.numel(), part.dtype)
-            staged.copy_(part, non_blocking=True)
-            ring.add(Piece(start, self._down.record_event(), functools.partial(deliver, staged)))
-        return functools.partial(ring.finish, start)
+        return event
 
     def retire(self, keep: int = 0) -> None:
         """Free the slots of the oldest downloads, until at most ``keep`` bytes are left."""
         while self._leaving and self._leaving_bytes > keep:
             event, compute, tensor, _ = self._leaving[0]
-            compute.wait_event(event)
+            with timeline.stalling():
+                compute.wait_event(event)
             self._leaving_bytes -= tensor.nbytes
             self._leaving.popleft()
             self._retired.append((event, tensor.nbytes))
@@ -170,7 +204,7 @@ class Link:
         while self._retired and self._retired_bytes - self._retired[0][1] > self._run_ahead:
             event, size = self._retired.popleft()
             self._retired_bytes -= size
-            event.synchronize()
+            wait_on_host(event)
 
     def drain(self) -> None:
         torch.accelerator.synchronize(self.device)
@@ -179,20 +213,25 @@ class Link:
         with contextlib.closing(self.memory):
             self.retire()
             for name in ("_up_ring", "_down_ring"):
-                if ring := vars(self).pop(name, None):
-                    ring.finish()
+                vars(self).pop(name, None)
+            while self._rings:
+                self._rings.pop().finish()
             self.pool.clear()
 
 
-class Download:
-    __slots__ = ("staged", "wait")
+class Download(NamedTuple):
+    event: torch.Event
+    delivery: Job | None
+    """Set if the last part of the way is the lane's, which no stream can wait for."""
 
-    def __init__(self, wait: Callable[[], None], staged: bool) -> None:
-        self.wait = wait
-        """Blocks the host until the bytes are in place."""
-        self.staged = staged
-        """Whether the last part of the way is a host thread's, which no stream can wait for."""
+    def wait(self) -> None:
+        """Block the host until the bytes are in place."""
+        if self.delivery is None:
+            wait_on_host(self.event)
+        else:
+            self.delivery.wait()
 
 
 def wait_on_host(event: torch.Event) -> None:
-    event.synchronize()
+    with timeline.stalling():
+        event.synchronize()

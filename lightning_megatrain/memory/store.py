@@ -123,6 +123,19 @@ def run(
         for piece in pieces(first.count, _DEVICE_PIECE):
             twin([(store and store.part(piece), seed) for store, seed in stores], *scalars)
         return
+    tasks, traffic = host_tasks(kernel, stores, scalars)
+    if workers is None:
+        for task in tasks:
+            task()
+    else:
+        workers.run(tasks, traffic)
+
+
+def host_tasks(
+    kernel: Callable[..., None], stores: Sequence[tuple[Store | None, int | None]], scalars: Iterable[Any]
+) -> tuple[list[Callable[[], None]], int]:
+    """What :func:`run` does on the host, and the bytes that it moves."""
+    count = next(store.count for store, _ in stores if store is not None)
     arrays = [store and store.data.numpy() for store, _ in stores]
 
     def task(piece: slice) -> None:
@@ -132,10 +145,9 @@ def run(
         ]
         kernel(*operands, piece.stop - piece.start, *scalars)
 
-    if workers is None:
-        task(slice(0, first.count))
-    else:
-        workers.run([functools.partial(task, piece) for piece in pieces(first.count, _HOST_PIECE)])
+    # The last two operands are only read or only written, and those before them are both.
+    sizes = [0 if array is None else array.nbytes for array in arrays]
+    return [functools.partial(task, piece) for piece in pieces(count, _HOST_PIECE)], sum(sizes) + sum(sizes[:-2])
 
 
 def _operand(store: Store, array: Any, piece: slice, seed: int | None) -> tuple[int, Any, int]:

@@ -5,10 +5,12 @@ Numba's own ``parallel=True`` would reset torch's thread count and kill forked D
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import torch
+
+from .lane import Lane
 
 T = TypeVar("T")
 
@@ -17,13 +19,17 @@ _PIECE = 2**20
 
 
 class Workers:
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device | None = None) -> None:
+        """``device`` is the one whose events the lane's jobs wait for."""
         self._count = torch.get_num_threads()
         self._pool = ThreadPoolExecutor(self._count, thread_name_prefix="megatrain-update")
-        self._background = ThreadPoolExecutor(1, thread_name_prefix="megatrain-staging")
+        self.lane = Lane(device)
 
-    def run(self, tasks: Sequence[Callable[[], T]]) -> list[T]:
-        """Run the tasks on all threads. Every thread has stopped when this returns or raises."""
+    def run(self, tasks: Sequence[Callable[[], T]], traffic: int = 0) -> list[T]:
+        """Run the tasks on all threads. Every thread has stopped when this returns or raises.
+
+        ``traffic`` is the bytes that they read and write, by which a simulated host keeps its time.
+        """
         if len(tasks) <= 1:
             return [task() for task in tasks]
         results: list[Any] = [None] * len(tasks)
@@ -37,17 +43,15 @@ class Workers:
         try:
             work()
         finally:
+            # One that has not started is queued behind another thread's tasks.
+            helpers = [helper for helper in helpers if not helper.cancel()]
             wait(helpers)
         for helper in helpers:
             helper.result()
         return results
 
-    def later(self, job: Callable[[], object]) -> Future[object]:
-        """Run a job in the background, after all that were given before it."""
-        return self._background.submit(job)
-
     def close(self) -> None:
-        self._background.shutdown()
+        self.lane.close()
         self._pool.shutdown()
 
 

@@ -1,7 +1,6 @@
 """Steps the user's own Adam or AdamW with the host kernel, on its usual state."""
 
 import inspect
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,9 +11,9 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from ..engine.engine import Engine
 from ..memory.arena import Purpose
 from ..memory.layout import is_dense, same_layout
-from ..memory.system import return_freed_memory
 from .adam_kernel import AdamScalars, adam_tasks
-from .gradients import Collected, collect
+from .gradients import Collected
+from .schedule import Update
 
 
 def steps_as(optimizer: Optimizer, stock: type[Optimizer]) -> bool:
@@ -32,43 +31,38 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
     return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
 
-class AdamUpdate:
-    """One step. Making it changes no value, so an error there leaves the last step whole. Use as host."""
+class AdamPlanner:
+    """Makes the updates that the fp32 kernel can do. The optimizer steps the rest itself. Use as host."""
 
-    def __init__(self, engine: Engine, optimizer: Optimizer, offered: Iterable[tuple[Tensor, dict[str, Any]]]) -> None:
-        """``offered`` is parameters, each with its group."""
+    def __init__(self, engine: Engine, optimizer: Optimizer) -> None:
         self._engine, self._optimizer = engine, optimizer
-        self._tasks: list[Callable[[], None]] = []
-        self._taken: list[tuple[Collected, dict[str, Any], bool]] = []
-        self._moved_state = False
-        addresses = set()
-        for parameter, group in offered:
-            if group["amsgrad"] or group["differentiable"] or group["betas"][0] <= 0.5:
-                continue  # Below one half, torch's lerp takes another formula.
-            for gradient in collect(engine, [parameter]):
-                suits = gradient.suits_kernels and type(parameter).__torch_dispatch__ is Tensor.__torch_dispatch__
-                if suits and is_dense(parameter) and same_layout(parameter, gradient.tensor):
-                    if parameter.data_ptr() not in addresses:  # Two threads must not write one tensor.
-                        self._plan(gradient, group)
-                    addresses.add(parameter.data_ptr())
-        if self._moved_state:
-            return_freed_memory()
+        self._addresses: set[int] = set()
+        self.moved_state = False
 
-    @property
-    def parameters(self) -> list[Tensor]:
-        """Those that the kernel takes. The optimizer steps the others itself."""
-        return [gradient.parameter for gradient, _, _ in self._taken]
-
-    def _plan(self, gradient: Collected, group: dict[str, Any]) -> None:
+    def plan(self, gradient: Collected, group: dict[str, Any]) -> Update | None:
         parameter, weight = gradient.parameter, self._engine.weight_of(gradient.parameter)
+        if group["amsgrad"] or group["differentiable"] or group["betas"][0] <= 0.5:
+            return None  # Below one half, torch's lerp takes another formula.
+        suits = gradient.suits_kernels and type(parameter).__torch_dispatch__ is Tensor.__torch_dispatch__
+        if not (suits and is_dense(parameter) and same_layout(parameter, gradient.tensor)):
+            return None
+        if parameter.data_ptr() in self._addresses:  # Two threads must not write one tensor.
+            return None
+        self._addresses.add(parameter.data_ptr())
         state = self._optimizer.state.get(parameter) or {"step": torch.zeros((), dtype=torch.float32, device="cpu")}
         first, second = (self._moment(state, name, parameter) for name in ("exp_avg", "exp_avg_sq"))
         mirror = weight.mirror if weight else None
         if weight and mirror is gradient.tensor and weight.weights.policy.keeps_gradients:
             mirror = None
         scalars = AdamScalars.of(group, float(state["step"]) + 1, gradient.scale)
-        self._tasks += adam_tasks(parameter, gradient.tensor, first, second, mirror, scalars)
-        self._taken.append((gradient, state, mirror is not None))
+        tasks = list(adam_tasks(parameter, gradient.tensor, first, second, mirror, scalars))
+        traffic = 6 * parameter.nbytes + gradient.tensor.nbytes + (0 if mirror is None else mirror.nbytes)
+
+        def commit() -> None:
+            state["step"] += 1
+            self._optimizer.state[parameter] = state
+
+        return Update(gradient, tasks, traffic, (first, second), mirror is not None, commit)
 
     def _moment(self, state: dict[str, Any], name: str, parameter: Tensor) -> Tensor:
         """In an arena, also after a checkpoint was loaded. See Note [Shared mappings]."""
@@ -77,19 +71,5 @@ class AdamUpdate:
             state[name] = self._engine.memory.empty_like(parameter, torch.float32, Purpose.STATE)
             if moment is not None:
                 state[name].copy_(moment)
-                self._moved_state = True
+                self.moved_state = True
         return state[name]
-
-    def apply(self) -> None:
-        weights = [self._engine.weight_of(parameter) for parameter in self.parameters]
-        for weight in weights:
-            if weight is not None:
-                weight.before_write()
-        self._engine.workers.run(self._tasks)
-        for weight, (gradient, state, mirror_written) in zip(weights, self._taken, strict=True):
-            state["step"] += 1
-            self._optimizer.state[gradient.parameter] = state
-            if weight is None:
-                torch.autograd.graph.increment_version(gradient.parameter)
-            else:
-                weight.after_update(mirror_written)

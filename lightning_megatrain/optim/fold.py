@@ -34,6 +34,11 @@ class Window:
     micro_batches: int = 1
     clip: float = 0.0
     by_value: bool = False
+    is_last: bool = False
+    """The update follows this backward."""
+    needs_norm: bool = False
+    is_unwatched: bool = False
+    """No code of the user's runs from the start of this backward to the end of the update."""
 
 
 class Folder:

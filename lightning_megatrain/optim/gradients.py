@@ -11,9 +11,10 @@ from torch import Tensor
 
 from ..engine.engine import Engine
 from ..engine.gradient import Gradient
+from ..engine.weight import Weight
 from ..memory.formats import FORMATS, as_array, kernel, widen
 from ..memory.layout import is_dense
-from ..memory.workers import pieces
+from ..memory.workers import Workers, pieces
 
 
 class Collected(NamedTuple):
@@ -104,15 +105,29 @@ def _settled(gradients: list[Collected]) -> list[Tensor]:
 
 
 def _squared_norms(engine: Engine, gradients: list[Collected]) -> list[float]:
+    jobs = [gradient.hidden and gradient.hidden.square for gradient in gradients]
+    fresh = iter(_measure(engine.workers, [g.tensor for g, job in zip(gradients, jobs, strict=True) if not job]))
+    return [(job.wait()[0] if job else next(fresh)) * g.scale**2 for g, job in zip(gradients, jobs, strict=True)]
+
+
+def measure_ahead(engine: Engine, weight: Weight) -> None:
+    """Have the lane take a gradient's norm as soon as it has arrived."""
+    gradient, tensor = weight.gradient, weight.gradient.landing_place
+    if tensor is not None and gradient.square is None and Collected(weight.parameter, tensor, gradient).suits_kernels:
+        work = functools.partial(_measure, engine.workers, [tensor])
+        gradient.square = engine.workers.lane.submit("norm", work, gradient.last_download(), 0)
+
+
+def _measure(workers: Workers, tensors: list[Tensor]) -> list[float]:
     tasks, owners = [], []
-    for index, gradient in enumerate(gradients):
-        run, array = _squares(FORMATS[gradient.tensor.dtype]), as_array(gradient.tensor)
+    for index, tensor in enumerate(tensors):
+        run, array = _squares(FORMATS[tensor.dtype]), as_array(tensor)
         for piece in pieces(array.size):
             tasks.append(functools.partial(run, array[piece]))
             owners.append(index)
-    squares = [0.0] * len(gradients)
-    for index, part in zip(owners, engine.workers.run(tasks), strict=True):
-        squares[index] += part * gradients[index].scale ** 2
+    squares = [0.0] * len(tensors)
+    for index, part in zip(owners, workers.run(tasks, sum(tensor.nbytes for tensor in tensors)), strict=True):
+        squares[index] += part
     return squares
 
 

@@ -5,7 +5,7 @@ device and comes back with the update, which the host adds to the weight.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,11 +17,12 @@ from torch.optim import Adam, Muon, Optimizer
 from ..config import MegaTrainConfig
 from ..engine.engine import Engine
 from ..engine.packed import Packed, store_of
+from ..engine.weight import Weight
 from ..memory.codecs import BY_SETTING, INT4, INT8, LOG8, PLAIN, Codec
-from ..memory.layout import is_dense, laid_out_as
+from ..memory.layout import is_dense, laid_out_as, same_layout
 from ..memory.link import Upload
 from ..memory.noise import fresh_seed
-from ..memory.store import Store, combine, run
+from ..memory.store import Store, combine, host_tasks, run
 from . import muon
 from .adam import has_step_hooks, steps_as
 from .adam_kernel import AdamScalars
@@ -30,6 +31,7 @@ from .momentum import Momentum, factor_count
 from .muon import ADAM, MATRIX
 from .muon_adam import MuonAdam
 from .packed_adam_kernel import PartScalars, packed_adam, packed_adam_twin
+from .schedule import Update
 from .state import States, is_packed
 from .transport import Transport
 
@@ -152,10 +154,31 @@ class Stepper:
 
     # A whole step, from gradients that were kept
 
-    def remaining(self) -> list[tuple[Member, Collected | None]]:
-        """What the update has yet to step."""
+    def plan(self, member: Member, gradient: Collected) -> Update | None:
+        """Adam's whole step from a gradient on the host, which needs neither the device nor the training thread."""
+        parameter, weight = member.parameter, self._engine.weight_of(member.parameter)
+        if weight is None or member.route != ADAM or id(parameter) in self._parts or len(weight.sharing) > 1:
+            return None
+        if gradient.tensor.layout is not torch.strided or not same_layout(gradient.tensor, parameter):
+            return None
+        state = self.optimizer.state[parameter]
+        first, second = self._states.moments(parameter, state, packed=self.codec(member) is not None)
+        weight.refresh()
+        target, seed, mirror = self._weight_stores(member, weight)
+        operands = target, first, second, Store.over(gradient.tensor), mirror
+        numbers, seeds = self._adam_numbers(member, gradient.scale, seed, opens=True, parts=1, last=True)
+        tasks, traffic = host_tasks(packed_adam, list(zip(operands, seeds, strict=True)), numbers)
+
+        def commit() -> None:
+            state["step"] += 1
+            target.note_write()
+
+        return Update(gradient, tasks, traffic, (first.data, second.data), mirror is not None, commit)
+
+    def remaining(self, members: Iterable[Member]) -> list[tuple[Member, Collected | None]]:
+        """Those that the update has yet to step."""
         found = []
-        for member in filter(self.takes, self.members()):
+        for member in filter(self.takes, members):
             gradient = next(iter(collect(self._engine, [member.parameter])), None)
             if id(member.parameter) in self._parts if gradient is None else gradient.tensor.layout is torch.strided:
                 found.append((member, gradient))
@@ -179,6 +202,8 @@ class Stepper:
 
     def prepare(self, member: Member, gradient: Tensor | None, scale: float, *, last: bool) -> Job:
         """Start the uploads that a job needs."""
+        if weight := self._engine.weight_of(member.parameter):
+            weight.await_update()
         chunks = iter(()) if member.route == ADAM else self._fetch(member, gradient)
         return Job(member, gradient, scale, last, next(chunks, None), chunks)
 
@@ -206,28 +231,38 @@ class Stepper:
     def _open_weight(self, member: Member) -> tuple[Store, int | None, Store | None]:
         """Get it ready to be written. Returns its store, the seed of its rounding, and the mirror to write as well."""
         parameter, weight = member.parameter, self._engine.weight_of(member.parameter)
-        mirror = None
         if weight is None:
             torch.autograd.graph.increment_version(parameter)
-        else:
-            weight.refresh()
-            weight.before_write()
-            is_wanted = weight.gradient.in_mirror and weight.weights.policy.keeps_gradients
-            mirror = None if is_wanted or weight.store is not None else weight.mirror
-            weight.is_being_updated = True
-            self._updated.append(functools.partial(weight.after_update, mirror is not None))
+            return self._weight_stores(member, None)
+        weight.refresh()
+        weight.before_write()
+        weight.is_being_updated = True
+        target, seed, mirror = self._weight_stores(member, weight)
+        self._updated.append(functools.partial(weight.after_update, mirror is not None))
+        return target, seed, mirror
+
+    def _weight_stores(self, member: Member, weight: Weight | None) -> tuple[Store, int | None, Store | None]:
+        mirror = None
+        if weight is not None and weight.store is None:
+            mirror = None if weight.gradient.in_mirror and weight.weights.policy.keeps_gradients else weight.mirror
         seed = fresh_seed("weight", member.index) if self._rounds_at_random(member) else None
-        return store_of(parameter), seed, None if mirror is None else Store.over(mirror)
+        return store_of(member.parameter), seed, None if mirror is None else Store.over(mirror)
+
+    def _adam_numbers(
+        self, member: Member, scale: float, seed: int | None, *, opens: bool, parts: int, last: bool
+    ) -> tuple[list[Any], tuple[int | None, ...]]:
+        """The packed kernel's scalars, and a seed for each of its operands. ``seed`` is the weight's."""
+        step = float(self.optimizer.state[member.parameter]["step"]) + 1
+        scalars = AdamScalars.of(member.group, step, scale)
+        both = scalars, PartScalars.of(scalars, step, opens=opens, parts=parts, last=last)
+        seeds = seed, fresh_seed("first", member.index), fresh_seed("second", member.index), None, None
+        return [tuple(map(np.float32, each)) for each in both], seeds
 
     def _adam(self, job: Job, opens: bool, parts: int) -> None:
         member, state = job.member, self.optimizer.state[job.member.parameter]
         first, second = self._states.moments(member.parameter, state, packed=self.codec(member) is not None)
-        step = float(state["step"]) + 1
-        scalars = AdamScalars.of(member.group, step, job.scale)
-        both = scalars, PartScalars.of(scalars, step, opens=opens, parts=parts, last=job.last)
-        numbers = [tuple(map(np.float32, each)) for each in both]
         weight, seed, mirror = self._open_weight(member) if job.last else (None, None, None)
-        seeds = seed, fresh_seed("first", member.index), fresh_seed("second", member.index), None, None
+        numbers, seeds = self._adam_numbers(member, job.scale, seed, opens=opens, parts=parts, last=job.last)
         state["step"] += job.last
 
         def consume(gradient: Store | None) -> None:

@@ -18,15 +18,17 @@ from ..engine.modes import as_host, as_user
 from ..engine.nested import tensors_in
 from ..engine.packing import Formats
 from ..engine.sizing import streams
-from ..engine.weight import Weight
+from ..engine.weight import Weight, moved_early
+from ..memory.system import return_freed_memory
 from . import gradients
-from .adam import AdamUpdate, has_step_hooks
+from .adam import AdamPlanner, has_step_hooks
 from .fold import Folder, Window
 from .interrupts import DeferredInterrupt
 from .muon import ADAM
 from .muon_adam import MuonAdam
+from .schedule import Schedule, Update
 from .state import load_keeping_packed
-from .stepper import Stepper, is_known
+from .stepper import Member, Stepper, is_known
 
 _DEVICE_ONLY = ("apex.", "bitsandbytes.", "deepspeed.ops.adam.fused_adam", "transformer_engine.")
 
@@ -42,8 +44,22 @@ class Updater:
         self._folder: Folder | None = None
         self._exit = contextlib.ExitStack()
         self._taken: list[Optimizer] = []
-        self.is_torn = False
-        """An update has started to change weights and has not finished."""
+        self._schedule = Schedule(engine)
+        self._closure: tuple[Stepper, Callable[[], None]] | None = None
+        """While the closure of a known optimizer runs: its stepper, and what to call before a weight moves."""
+        self._is_torn = False
+
+    @property
+    def is_torn(self) -> bool:
+        """Whether an update has started to change weights and will not finish."""
+        return self._is_torn or self._schedule.has_failed
+
+    def forget_tear(self) -> None:
+        self._is_torn = self._schedule.has_failed = False
+
+    def finish(self) -> None:
+        """Wait for the last update. Call before weights or state are read as host."""
+        self._schedule.finish()
 
     def take_over(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer) or any(optimizer is taken for taken in self._taken):
@@ -81,7 +97,24 @@ class Updater:
                 self._folder.begin_step()
 
     def backward(self, loss: Tensor, window: Window) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self._folder is None else self._folder.backward(loss, window)
+        if self._folder is not None:
+            return self._folder.backward(loss, window)
+        if self._engine.weights is None or not window.is_last:
+            return contextlib.nullcontext()
+        if window.needs_norm:
+            return self._schedule.measuring()
+        if self._closure is None or window.clip or not window.is_unwatched or not self._engine.is_routine:
+            return contextlib.nullcontext()
+        stepper, tear = self._closure
+        with as_host():
+            members = {id(member.parameter): member for member in stepper.members()}
+        planner = AdamPlanner(self._engine, stepper.optimizer)
+
+        def plan(gradient: gradients.Collected) -> Update | None:
+            member = members.get(id(gradient.parameter))
+            return None if member is None else _plan(stepper, planner, member, gradient)
+
+        return self._schedule.updating(plan, tear)
 
     @contextlib.contextmanager
     def _wrapped(self, optimizer: Optimizer, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
@@ -104,6 +137,7 @@ class Updater:
                     vars(optimizer)[name] = original
 
     def _load_state(self, optimizer: Optimizer, load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self.finish()
         with as_host():  # It moves the state to each parameter's device.
             if id(optimizer) in self._steppers:
                 load_keeping_packed(optimizer, load, *args, **kwargs)
@@ -130,6 +164,7 @@ class Updater:
         uses_kernel, folder = stepper is not None, self._folder
         if stepper is None:
             self._refuse_own_code(optimizer)
+            self.finish()
         after: list[Callable[[], None]] = []
         set_aside: list[tuple[Tensor, Tensor | None]] = []
         interrupt = DeferredInterrupt()
@@ -139,26 +174,30 @@ class Updater:
 
         def tear() -> None:
             interrupt.defer()
-            self.is_torn = True
+            self._is_torn = True
 
         def evaluate() -> Any:
-            loss = None
+            loss, early = None, []
             if closure is not None:
-                self._announce_writes(self._weights(optimizer) if self.is_torn else [])
+                self._announce_writes(self._weights(optimizer) if self._is_torn else [])
                 folding = folder.updating(tear) if folder else contextlib.nullcontext()
-                with as_user(), _disable_current_modes() if mixes else contextlib.nullcontext(), folding:
-                    loss = closure()
+                self._closure = (stepper, tear) if stepper else None
+                try:
+                    with as_user(), _disable_current_modes() if mixes else contextlib.nullcontext(), folding:
+                        loss = closure()
+                finally:
+                    self._closure, early = None, self._schedule.take_early()
             interrupt.defer()
             with torch.no_grad():
                 if folder is not None:
                     after.append(folder.settle())
                 self._engine.repack(self._formats.changes())
-                for parameter in self._update(optimizer, stepper):
+                for parameter in self._update(optimizer, stepper, early):
                     set_aside.append((parameter, parameter.grad))
                     parameter.grad = None
             return loss
 
-        was_torn, self.is_torn = self.is_torn, False
+        was_torn, self._is_torn = self._is_torn, False
         with as_host(), contextlib.closing(interrupt):
             try:
                 if uses_kernel:
@@ -171,9 +210,9 @@ class Updater:
                     self._hand_over(self._weights(optimizer))
                     with mixes or contextlib.nullcontext():
                         result = step(evaluate, *args, **kwargs) if args else step(closure=evaluate, **kwargs)
-                self.is_torn = False
+                self._is_torn = False
             finally:
-                self.is_torn |= was_torn
+                self._is_torn |= was_torn
                 for parameter, gradient in set_aside:
                     parameter.grad = gradient
                 if not uses_kernel:  # It may have written through ``.data``, or with a fused kernel.
@@ -187,20 +226,31 @@ class Updater:
                     self._engine.share_state(tensor)
         return result
 
-    def _update(self, optimizer: Optimizer, stepper: Stepper | None) -> list[Tensor]:
+    def _update(self, optimizer: Optimizer, stepper: Stepper | None, early: list[Tensor]) -> list[Tensor]:
         """Step what is ours, and get the rest ready for the optimizer's own code. Returns what was stepped."""
         if stepper is None:
             self._hand_over(self._weights(optimizer))
-            self.is_torn = True
+            self._is_torn = True
             return []
-        remaining = stepper.remaining()
-        offered = [(m.parameter, m.group) for m in stepper.members() if m.route == ADAM and not stepper.takes(m)]
-        update = AdamUpdate(self._engine, optimizer, offered)
-        done = {id(p): p for p in (*update.parameters, *(member.parameter for member, _ in remaining))}
+        done = {id(parameter): parameter for parameter in early}
+        for parameter in early:
+            if parameter.grad is not None:
+                raise moved_early(next(w.name for w in self._weights(optimizer) if w.parameter is parameter))
+        members = [member for member in stepper.members() if id(member.parameter) not in done]
+        planner, updates = AdamPlanner(self._engine, optimizer), []
+        for member in members:
+            for gradient in gradients.collect(self._engine, [member.parameter] if member.route == ADAM else []):
+                if update := _plan(stepper, planner, member, gradient):
+                    updates.append(update)
+                    done[id(member.parameter)] = member.parameter
+        if planner.moved_state:
+            return_freed_memory()
+        remaining = stepper.remaining(member for member in members if id(member.parameter) not in done)
+        done |= {id(member.parameter): member.parameter for member, _ in remaining}
+        self._is_torn = True
+        self._schedule.start(updates)
         self._hand_over([weight for weight in self._weights(optimizer) if id(weight.parameter) not in done])
-        self.is_torn = True
         stepper.step(remaining)
-        update.apply()
         return list(done.values())
 
     def _refuse_own_code(self, optimizer: Optimizer) -> None:
@@ -252,10 +302,19 @@ class Updater:
                 self._folder.close()
 
     def close(self) -> None:
-        self._close_folder()
-        self._steppers, self._folder = {}, None
-        self._exit.close()
-        self._taken.clear()
+        try:
+            self.finish()
+        finally:
+            self._close_folder()
+            self._steppers, self._folder = {}, None
+            self._exit.close()
+            self._taken.clear()
+
+
+def _plan(stepper: Stepper, planner: AdamPlanner, member: Member, gradient: gradients.Collected) -> Update | None:
+    if member.route != ADAM:
+        return None
+    return stepper.plan(member, gradient) if stepper.takes(member) else planner.plan(gradient, member.group)
 
 
 def _runs_user_code(optimizer: Optimizer) -> bool:

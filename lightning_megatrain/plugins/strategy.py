@@ -13,7 +13,6 @@ from lightning.fabric.utilities.init import _EmptyInit
 from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from lightning_utilities.core.overrides import is_overridden
 from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 
@@ -23,7 +22,7 @@ from ..memory import noise
 from ..optim.adam import steps_as
 from ..optim.fold import Window
 from ..optim.muon_adam import turn_into_muon
-from . import checkpoints, refusals
+from . import checkpoints, refusals, watchers
 from .precision import on_host
 from .run import Run
 
@@ -42,6 +41,7 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
     model: Any
     _namespace: Any
     _run: Run | None = None
+    _hooks_made = 0
     _summarised: weakref.ref[nn.Module] | None = None
 
     # Devices and plugins
@@ -177,12 +177,14 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
                 super().teardown()
 
     def _close_run(self) -> None:
-        if self._is_torn():
-            _torn_modules.add(self.lightning_module)
         run, self._run = self._run, None
         if run is not None:
             self.precision_plugin.updater = None
-            run.close()
+            try:
+                run.close()
+            finally:
+                if run.updater.is_torn:
+                    _torn_modules.add(self.lightning_module)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name not in ("_run", "_summarised")}
@@ -198,6 +200,7 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         if self._run is not None:
             self._run.updater.begin_step()
+        self._hooks_made = watchers.hooks_made()
         with self._step():
             return super().training_step(*args, **kwargs)
 
@@ -216,28 +219,28 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         assert self._run is not None
         trainer = self.lightning_module.trainer
-        last = self._zeroes_after_update() and not trainer.fit_loop._should_accumulate()
+        is_last = self.lightning_module.automatic_optimization and not trainer.fit_loop._should_accumulate()
+        lands = is_last and self._zeroes_after_update()
         clip, by_value = max(float(trainer.gradient_clip_val or 0), 0), trainer.gradient_clip_algorithm == "value"
-        folding = self._run.updater.backward(closure_loss, Window(trainer.accumulate_grad_batches, clip, by_value))
-        with self._run.engine.backward(update_follows=last), folding:
+        needs_norm = bool(clip and not by_value) or getattr(self.precision_plugin, "scaler", None) is not None
+        unwatched = lands and watchers.hooks_made() == self._hooks_made and watchers.is_unwatched(self, self._namespace)
+        window = Window(trainer.accumulate_grad_batches, clip, by_value, is_last, needs_norm, unwatched)
+        with self._run.engine.backward(update_follows=lands), self._run.updater.backward(closure_loss, window):
             return super().backward(closure_loss, optimizer, *args, **kwargs)
 
     def _zeroes_after_update(self) -> bool:
-        """Whether it is certain that gradients are zeroed between an update and the next backward."""
-        module, namespace = self.lightning_module, self._namespace
-        if not module.automatic_optimization:
-            return False
-        hooks = ("optimizer_step", "optimizer_zero_grad", "on_before_zero_grad")
-        callbacks = module.trainer.callbacks
-        return not any(is_overridden(hook, module, namespace.LightningModule) for hook in hooks) and not any(
-            is_overridden("on_before_zero_grad", callback, namespace.Callback) for callback in callbacks
-        )
+        return watchers.zeroes_after_update(self.lightning_module, self._namespace)
 
     # Checkpoints
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
+        self._finish_update()
         with as_host():
             return super().lightning_module_state_dict()
+
+    def _finish_update(self) -> None:
+        if self._run is not None:
+            self._run.updater.finish()
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         thawed = checkpoints.thawed_in(checkpoint)
@@ -245,7 +248,7 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
         super().load_model_state_dict(checkpoint, strict)
         _torn_modules.discard(self.lightning_module)
         if self._run is not None:
-            self._run.updater.is_torn = False
+            self._run.updater.forget_tear()
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         if self._run is None or self._run.engine.weights is None:
@@ -255,6 +258,7 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
             optimizer.load_state_dict(state)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        self._finish_update()
         if self._is_torn():
             if get_filesystem(str(filepath)).exists(str(filepath)):
                 refusal = (

@@ -22,7 +22,7 @@ __all__ = ["DEVICE", "Counters", "configure", "counters", "registered_bytes", "r
 
 @dataclass(frozen=True)
 class Counters:
-    """What the device did since :func:`reset_counters`. Times are virtual; host time is not counted."""
+    """What the device did since :func:`reset_counters`. Times are virtual. See ``host_time.py`` for the host's."""
 
     upload_bytes: int
     download_bytes: int
@@ -47,15 +47,22 @@ def configure(
     memory_bytes_per_second: float = 2e12,
     flops_per_second: float = 300e12,
     registrable_bytes: int = 2**62,
+    launch_seconds: float = 0.0,
 ) -> None:
     """Describe the hardware. Arguments left out go back to their defaults.
 
+    A kernel takes the longer of its arithmetic and its memory traffic, and costs the host ``launch_seconds``.
     Registering host memory fails once it would pass ``registrable_bytes``, as it does under WSL2.
     """
     if min(memory_bytes, link_bytes_per_second, memory_bytes_per_second, flops_per_second) <= 0:
         raise ValueError("the memory size and all rates must be positive")
     torch.ops.simdevice.configure(
-        memory_bytes, link_bytes_per_second, memory_bytes_per_second, flops_per_second, registrable_bytes
+        memory_bytes,
+        link_bytes_per_second,
+        memory_bytes_per_second,
+        flops_per_second,
+        registrable_bytes,
+        launch_seconds,
     )
 
 

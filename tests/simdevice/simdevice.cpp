@@ -147,7 +147,9 @@ struct Machine {
   double memory_fraction = 1;
   size_t registrable = 0, registered = 0;
   Status last_error = kSuccess;
-  double link_bandwidth = 1, memory_bandwidth = 1, peak_flops = 1;
+  double link_bandwidth = 1, memory_bandwidth = 1, peak_flops = 1, launch_seconds = 0;
+  bool logs_copies = false;
+  std::vector<double> copy_log;  // The start and the end of each copy over the link.
 
   Clock host;
   std::vector<Marker> streams{1};
@@ -262,6 +264,7 @@ struct Machine {
     raise_deferred();
     const Status error = engine == kCompute ? std::exchange(last_error, kSuccess) : kSuccess;
     TORCH_CHECK(error == kSuccess, "sim error ", static_cast<int>(error), ", left by an earlier call, stopped ", op);
+    host.seconds += launch_seconds;
     Marker& stream = tail(current_stream);
     stream.polled = false;
     const int64_t tick = stream.clock.advance(current_stream);
@@ -270,10 +273,11 @@ struct Machine {
     }
 
     const bool computes = engine == kCompute;
-    const double duration = computes ? flops / peak_flops + bytes / memory_bandwidth : bytes / link_bandwidth;
+    const double duration = computes ? std::max(flops / peak_flops, bytes / memory_bandwidth) : bytes / link_bandwidth;
     // Copies of one direction queue for their engine; kernels of different streams run side by side.
     const double start = std::max(stream.clock.seconds, computes ? 0 : engine_free_at[engine]);
     stream.clock.seconds = engine_free_at[engine] = start + duration;
+    if (logs_copies && !computes) copy_log.insert(copy_log.end(), {start, start + duration});
     counters.busy_seconds[engine] += duration;
     counters.bytes[engine] += bytes;
     counters.flops += flops;
@@ -977,8 +981,9 @@ void register_composites(torch::Library& m) {
 }
 
 void configure(int64_t capacity, double link_bandwidth, double memory_bandwidth, double peak_flops,
-               int64_t registrable) {
+               int64_t registrable, double launch_seconds) {
   auto locked = machine();
+  locked->launch_seconds = launch_seconds;
   locked->registrable = registrable;
   locked->capacity = capacity;
   locked->link_bandwidth = link_bandwidth;
@@ -1028,6 +1033,16 @@ TORCH_LIBRARY(simdevice, m) {
   m.def("registered_bytes", []() -> int64_t { return machine()->registered; });
   m.def("set_memory_fraction", [](double fraction) { machine()->memory_fraction = fraction; });
   m.def("memory_fraction", [] { return machine()->memory_fraction; });
+  m.def("advance_host", [](double to) {
+    auto locked = machine();
+    return locked->host.seconds = std::max(locked->host.seconds, to);
+  });
+  m.def("event_seconds", [](int64_t event) { return SimGuard::marker(reinterpret_cast<void*>(event)).clock.seconds; });
+  m.def("take_copy_log", [](bool goes_on) {
+    auto locked = machine();
+    locked->logs_copies = goes_on;
+    return std::exchange(locked->copy_log, {});
+  });
   m.def("reset_counters", reset_counters);
   m.def("read_counters", read_counters);
   m.def("default_generator", [] { return default_generator(); });

@@ -1,0 +1,138 @@
+"""The lane: one background thread that does the host's work while the device does its own.
+
+Note [Order of jobs]
+A job may have to wait for a download. Downloads end in the order in which they start, so jobs pass that gate in the
+order in which they were given. Of those past it, the lowest rank runs first, and equal ranks keep their order. A job
+that the training thread is waiting for goes ahead of all but deliveries, on which it may depend.
+"""
+
+import heapq
+import itertools
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import timeline
+
+DELIVERY = -1
+"""The rank of moving a download on from the staging ring."""
+
+_POLL = 1e-4
+"""Seconds. Waiting on a CUDA event would spin on a core that the update needs."""
+
+
+class Job:
+    __slots__ = ("_lane", "after", "error", "is_done", "name", "rank", "result", "work")
+
+    def __init__(self, lane: "Lane", name: str, work: Callable[[], Any], after: torch.Event | None, rank: int) -> None:
+        self._lane, self.name, self.after, self.rank = lane, name, after, rank
+        self.work: Callable[[], Any] | None = work
+        """None once it has been taken."""
+        self.is_done = False
+        self.result: Any = None
+        self.error: BaseException | None = None
+
+    def wait(self) -> Any:
+        """Returns its result. Its error is raised once."""
+        if not self.is_done:
+            with timeline.stalling():
+                self._lane.wait_for(self)
+        error, self.error = self.error, None
+        if error is not None:
+            raise error
+        return self.result
+
+
+class Lane:
+    def __init__(self, device: torch.device | None) -> None:
+        self._device, self._process = device, os.getpid()
+        self._gated: deque[Job] = deque()
+        self._ready: list[tuple[int, int, Job]] = []
+        self._order = itertools.count()
+        self._wanted: Job | None = None
+        self._changed = threading.Condition()
+        self._thread: threading.Thread | None = None
+        self._is_closing = False
+
+    def submit(self, name: str, work: Callable[[], Any], after: torch.Event | None, rank: int) -> Job:
+        job = Job(self, name, work, after, rank)
+        with self._changed:
+            self._gated.append(job)
+            self._changed.notify_all()
+        self._start()
+        return job
+
+    def _start(self) -> None:
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, name="megatrain-lane", daemon=True)
+            self._thread.start()
+
+    def wait_for(self, job: Job) -> None:
+        if os.getpid() != self._process:
+            raise RuntimeError("A forked process read a weight that megatrain was updating. Pass it a copy instead.")
+        with self._changed:
+            self._wanted = job
+            self._changed.wait_for(lambda: job.is_done)
+
+    def _has_arrived(self, job: Job) -> bool:
+        try:
+            return job.after is None or job.after.query()
+        except RuntimeError as error:  # The device has failed.
+            job.error = error
+            return True
+
+    def _next(self) -> Job | None:
+        """See Note [Order of jobs]."""
+        while self._gated and self._has_arrived(self._gated[0]):
+            job = self._gated.popleft()
+            job.after = None
+            heapq.heappush(self._ready, (job.rank, next(self._order), job))
+        while self._ready and self._ready[0][2].work is None:
+            heapq.heappop(self._ready)
+        if not self._ready:
+            return None
+        first, wanted = self._ready[0][2], self._wanted
+        if first.rank == DELIVERY or wanted is None or wanted.work is None or wanted in self._gated:
+            return first
+        return wanted
+
+    def _run(self, job: Job) -> None:
+        work, job.work = job.work, None
+        assert work is not None
+        try:
+            if job.error is None:
+                job.result = work()
+        except BaseException as error:
+            job.error = error
+
+    def _serve(self) -> None:
+        if self._device is not None:
+            torch.accelerator.set_device_index(self._device.index or 0)
+        torch.set_grad_enabled(False)
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._gated or self._ready or self._is_closing)
+                if (job := self._next()) is None and not self._gated and self._is_closing:
+                    return
+            if job is None:
+                time.sleep(_POLL)
+                continue
+            start = timeline.now()
+            self._run(job)
+            timeline.worked(job.name, start, timeline.now())
+            with self._changed:
+                job.is_done = True
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        """Every job is finished first."""
+        with self._changed:
+            self._is_closing = True
+            self._changed.notify_all()
+        if self._thread is not None:
+            self._thread.join()

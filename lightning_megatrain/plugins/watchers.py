@@ -1,0 +1,40 @@
+"""Which of the user's hooks could see what happens between a backward and its update."""
+
+from typing import Any
+
+import torch
+from lightning_utilities.core.overrides import is_overridden
+from torch.utils.hooks import RemovableHandle
+
+_ZEROING = ("optimizer_step", "optimizer_zero_grad", "on_before_zero_grad")
+_BEFORE_UPDATE = ("backward", "on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
+
+
+def _overrides(module: Any, namespace: Any, hooks: tuple[str, ...]) -> bool:
+    owners = [(module, namespace.LightningModule), *((each, namespace.Callback) for each in module.trainer.callbacks)]
+    return any(
+        hook in vars(owner) or is_overridden(hook, owner, base)
+        for owner, base in owners
+        for hook in hooks
+        if hasattr(base, hook)
+    )
+
+
+def zeroes_after_update(module: Any, namespace: Any) -> bool:
+    """Whether it is certain that gradients are zeroed between an update and the next backward."""
+    return module.automatic_optimization and not _overrides(module, namespace, _ZEROING)
+
+
+def hooks_made() -> int:
+    """Grows with each hook that is put on a tensor or an autograd node, as a module's backward hook does each step."""
+    return RemovableHandle.next_id
+
+
+def is_unwatched(strategy: Any, namespace: Any) -> bool:
+    """Whether only stock code runs from the start of Lightning's backward to the end of the update."""
+    kinds = type(strategy), strategy.precision_plugin._converted_from
+    stock = all(
+        kind.__module__.startswith(("lightning.", "pytorch_lightning.", "lightning_megatrain.")) for kind in kinds
+    )
+    module = strategy.lightning_module
+    return stock and not torch.is_anomaly_enabled() and not _overrides(module, namespace, _BEFORE_UPDATE)
