@@ -13,13 +13,16 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from .blocks import Block
 from .closing import Closer
+from .evicted import left_behind
 from .frame import Frame, Recorder
+from .governor import Governor
 from .modes import as_host, in_backward, off_tape
 from .nested import tensors_in
 from .prefetch import Fetchable, Prefetcher
 from .saved import Replay, Saved
 from .stash import Stashes, View, is_describable
 from .tape import Tape
+from .usage import Usage
 from .weights import Weights
 
 _FRAMES_AHEAD = 32
@@ -33,10 +36,12 @@ class Activations:
         window: int,
         weights: Weights | None,
         prefetcher: Prefetcher,
+        governor: Governor | None,
         on_backward: Callable[[], None],
     ) -> None:
         self._device, self._mode, self._window = device, mode, window
         self._weights, self._prefetcher, self._on_backward = weights, prefetcher, on_backward
+        self._governor = governor
         self._closer = Closer(device, window, streams=weights is not None)
         self._frames: list[weakref.ref[Frame]] = []
         self._replayed: weakref.WeakSet[Replay] = weakref.WeakSet()
@@ -45,6 +50,11 @@ class Activations:
         self._previous: tuple[Block, Stashes, list[tuple[weakref.ref[Tensor], int]]] | None = None
         self.block: Recorder | None = None
         """The running block's frame."""
+        self.is_inside_layer = False
+
+    @property
+    def is_checkpointed(self) -> bool:
+        return self._foreign_hooks() is not None
 
     @property
     def is_inside_block(self) -> bool:
@@ -68,42 +78,81 @@ class Activations:
             self._between, self._previous = outer, None
 
     @contextlib.contextmanager
-    def run(self, block: Block, arguments: Sequence[Any], compiled: bool) -> Iterator[list[Any]]:
+    def planned(self, block: Block, arguments: Sequence[Any]) -> Iterator[str]:
+        """Wraps :meth:`run`. Gives what the plan wants for the block's activations."""
+        if self._governor is None or self.block is not None or in_backward() or _under_transform():
+            yield self._mode
+            return
+        try:
+            with as_host():
+                wanted = self._governor.enter(block, arguments)
+                self._close_between(self._governor, wanted)
+            yield wanted
+        finally:
+            self._governor.leave()
+
+    def _close_between(self, governor: Governor, wanted: str) -> None:
+        """What was saved since the last block shares the fate of the next one's activations."""
+        if self._between is None or self._between.frame.is_empty:
+            return
+        if governor.running is not None:
+            governor.running.saved += self._between.held_bytes()
+        if wanted == "keep":
+            governor.keep(self._between.frame)
+        else:
+            self._between.offload_saved(self._window)
+        self._enlist(self._between.frame)
+        self._between = Recorder(self._device, self._weights)
+
+    @contextlib.contextmanager
+    def run(self, block: Block, arguments: Sequence[Any], wanted: str, compiled: bool) -> Iterator[list[Any]]:
         """Watch one run of a block. The caller appends the block's output to the list."""
-        mode, outer = self._mode_for(block, compiled), self.block
+        mode, outer, was_inside_layer = self._mode_for(block, wanted, compiled), self.block, self.is_inside_layer
+        usage = self._governor.running if self._governor and outer is None else None
         with as_host():
-            if self._between and outer is None and self._mode != "keep" and self._weights and not in_backward():
-                self._between.offload_saved(self._window)
-                self._enlist(self._between.frame)
-                self._between = Recorder(self._device, self._weights)
             borrowable = block.module.parameters() if self._weights is None else ()
             recorder = self.block = Recorder(self._device, self._weights, borrowable)
             if mode != "keep":
                 self._share_arguments(block, recorder, arguments)
         outputs: list[Any] = []
         try:
+            self.is_inside_layer |= block.is_layer
             recorder.tape = Tape(self._device, recorder) if mode == "recompute" else None
             with self._hooks(), recorder.tape or contextlib.nullcontext():
                 yield outputs
             self.block = outer
             if mode != "keep":
                 with as_host():
-                    self._closer.close(block, recorder, arguments, outputs)
+                    self._close(block, recorder, arguments, outputs, usage)
+            elif self._governor is not None and wanted == "keep" and not recorder.frame.is_empty:
+                self._governor.keep(recorder.frame)
+            if mode != "keep" or self._weights is not None:
                 self._enlist(recorder.frame)
         finally:
-            self.block = outer
+            self.block, self.is_inside_layer = outer, was_inside_layer
             if recorder.tape is not None:
                 recorder.tape = None
                 with as_host():
                     recorder.frame.detach()
 
-    def _mode_for(self, block: Block, compiled: bool) -> str:
+    def _close(
+        self, block: Block, recorder: Recorder, arguments: Sequence[Any], outputs: list[Any], usage: Usage | None
+    ) -> None:
+        if usage is not None:
+            # Of a KV cache, the earlier layers' tensors have been evicted, and are not found here.
+            usage.saved += recorder.held_bytes(group[0] for group in left_behind(arguments, self._device))
+        self._closer.close(block, recorder, arguments, outputs)
+        if usage is not None:
+            usage.inputs += recorder.offloaded
+            usage.note_replay(each.key for each in recorder.replay_inputs)
+
+    def _mode_for(self, block: Block, wanted: str, compiled: bool) -> str:
         # Under the user's own checkpointing a block recomputes itself: first under its hooks, then in backward.
         if not torch.is_grad_enabled() or in_backward() or self._foreign_hooks() or _under_transform():
             return "keep"
-        if self._mode == "recompute" and block.replayable and not compiled:
+        if wanted == "recompute" and block.replayable and not compiled:
             return "recompute"
-        return "offload" if self._mode != "keep" and self._weights else "keep"
+        return "offload" if wanted != "keep" and self._weights else "keep"
 
     def _share_arguments(self, block: Block, recorder: Recorder, arguments: Sequence[Any]) -> None:
         """A mask or a rotary table that is passed to one block after another is stashed once."""

@@ -14,6 +14,8 @@ CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 class Block:
     name: str
     module: nn.Module
+    is_layer: bool = False
+    """It is made of several modules, and there are others of its class."""
     replayable: bool = True
     """Cleared once its recompute is found not to be trustworthy."""
 
@@ -78,6 +80,9 @@ def _distinct(blocks: Iterator[Block]) -> list[Block]:
     first: dict[nn.Module, Block] = {}
     for block in blocks:
         first.setdefault(block.module, block)
+    kinds = Counter(block.kind for block in first.values())
+    for block in first.values():
+        block.is_layer = kinds[block.kind] > 1 and next(block.module.children(), None) is not None
     return list(first.values())
 
 

@@ -71,6 +71,7 @@ class Closer:
             saved.view, saved.tensor = view, None
         if replayed := [saved for saved, view in zip(entries, views, strict=True) if made_among([view])]:
             recorder.frame.add(Replay(program, replayed))
+            recorder.replay_inputs = program.inputs
         recorder.offload([*checked.inputs, *(view.base for view in views)], self._window)
         recorder.frame.trim()
         return True

@@ -22,13 +22,15 @@ from torch import Tensor, nn
 from ..memory.arena import Purpose
 from ..memory.layout import is_dense
 from .activations import Activations
-from .evicted import restore
 from .functions import AUTOCAST, Role, name_of, role_of, written_by
+from .governor import Governor
 from .host_ops import OnHost
 from .host_tensor import HostClasses, HostTensor
+from .logits import Logits
 from .modes import as_host, in_backward, off_tape
 from .nested import map_tensors, tensors_in
 from .packed import memory_of
+from .pending import restore
 from .prefetch import Prefetcher
 from .source import Source
 from .use import Receiver, use
@@ -39,7 +41,10 @@ Special = Callable[[Any, Any, dict[str, Any]], Any]
 
 
 class Contact:
-    def __init__(self, weights: Weights, prefetcher: Prefetcher, activations: Activations, receiver: Receiver) -> None:
+    def __init__(
+        self, weights: Weights, prefetcher: Prefetcher, activations: Activations, governor: Governor, receiver: Receiver
+    ) -> None:
+        self.governor = governor
         self.weights, self.device = weights, weights.link.device
         self._prefetcher, self._activations, self._receiver = prefetcher, activations, receiver
         self.classes = HostClasses(self._handle, self.prepare, self._copied, self._returned)
@@ -79,6 +84,11 @@ class Contact:
         assert self._activations.block is not None
         self._activations.block.uses[object()] = copy
         return copy.data_ptr()
+
+    @property
+    def may_defer(self) -> bool:
+        """Whether a ``linear`` here could be the model's last. A checkpoint must see the same ops each time."""
+        return self.in_step and not self._activations.is_inside_layer and not self._activations.is_checkpointed
 
     @property
     def in_block(self) -> bool:
@@ -151,7 +161,10 @@ class Contact:
                 self.classes.disguise(tensor)
         return result
 
-    def on_device(self, function: Any, args: Any, kwargs: dict[str, Any], also_written: Any = ()) -> Any:
+    def on_device(
+        self, function: Any, args: Any, kwargs: dict[str, Any], also_written: Any = (), instead: Any = None
+    ) -> Any:
+        """``instead`` is called in place of ``function``."""
         kind = self.device.type
         casts = function in AUTOCAST and "out" not in kwargs and torch.is_autocast_enabled(kind)
         cast = torch.get_autocast_dtype(kind) if casts else None
@@ -166,7 +179,9 @@ class Contact:
 
         with as_host():
             args, kwargs = map_tensors(bring, (args, kwargs), HostTensor)
-        result = function(*args, **kwargs)
+        result = (instead or function)(*args, **kwargs)
+        if self.governor.is_measuring and function in AUTOCAST and isinstance(result, Tensor) and not in_backward():
+            self._note_products(function, (copy for _, copy, _ in brought.values()), result)
         for host, copy, version in brought.values():
             # A write that the function's name did not give away, such as that of ``embedding(max_norm=)``.
             if (declared := _version(copy) != version) or any(host is tensor for tensor in also_written):
@@ -196,10 +211,7 @@ class Contact:
 
     def _fetch(self, weight: Weight, cast: torch.dtype | None, differentiable: bool) -> Tensor:
         weight.refresh()
-        if self.in_step and not in_backward():
-            self.weights.take_turn(weight)
-            if not differentiable:
-                weight.detoured_in = self.weights.policy.updates
+        self._note_use(weight, differentiable)
         block = self._activations.block
         uses = block.uses if block is not None and differentiable else {}
         native = weight.source(weight.host.dtype)
@@ -212,11 +224,39 @@ class Contact:
         with off_tape():
             copy = self._upload(source)
             if differentiable:
-                copy = use(weight.parameter, [copy], source, self._receiver)
+                copy = use(weight.parameter, [copy], source, self._receiver, [])
         uses[source] = None if source.is_mirror else copy
         return copy
 
+    def _note_use(self, weight: Weight, differentiable: bool) -> None:
+        if self.in_step and not in_backward():
+            self.weights.take_turn(weight)
+            if not differentiable:
+                weight.detoured_in = self.weights.policy.updates
+
+    def bring_rows(self, weight: Weight, rows: Tensor) -> Tensor:
+        """As :meth:`bring`, for some rows of a weight. Call as host, and off the tape."""
+        differentiable = weight.parameter.requires_grad and torch.is_grad_enabled()
+        self._note_use(weight, differentiable)
+        with torch.no_grad():
+            copy = weight.upload_rows(rows)
+        if not differentiable:
+            return copy
+        return use(weight.parameter, [copy], weight.source(weight.host.dtype), self._receiver, [rows])
+
+    def _note_products(self, function: Any, copies: Iterable[Tensor], result: Any) -> None:
+        """Tell the governor the FLOPs of a call on these copies of weights."""
+        convolves = name_of(function).startswith("conv")
+        for copy in copies:
+            if copy.dim() >= 2 and (source := self.weights.source_of(copy, copy.untyped_storage())):
+                channels = result.shape[1 if convolves else -1] if result.dim() > convolves else 1
+                size = copy.numel() if convolves else copy.shape[-2] * copy.shape[-1]
+                flops = 2 * size * result.numel() / max(channels, 1)
+                self.governor.note_weight(source, flops, recomputed=isinstance(result, Logits))
+
     def _upload(self, source: Source) -> Tensor:
+        if self.governor.is_measuring and not in_backward():
+            self.governor.note_weight(source)
         with torch.no_grad():
             return self._prefetcher.forward(source, recomputing=in_backward()).claim()
 

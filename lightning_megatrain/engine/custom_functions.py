@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .evicted import restore
 from .host_tensor import HostTensor
 from .nested import tensors_in
+from .pending import restore
 
 _BASE: Any = torch.autograd.function._SingleLevelFunction
 _observers: list[Callable[[type], None]] = []

@@ -20,7 +20,9 @@ from .blocks import Block
 from .contact import Contact
 from .custom_functions import intercepted
 from .forward import watched
+from .governor import Governor
 from .host_tensor import HostTensor
+from .logits import DeferringHead
 from .modes import as_host, drop_abandoned_backward, in_backward
 from .packing import convert
 from .prefetch import Prefetcher
@@ -50,16 +52,18 @@ class Engine:
         self.weights: Weights | None = None
         self._contact: Contact | None = None
         self._module: nn.Module | None = None
+        self.governor: Governor | None = None
         if unified:
             self.memory = HostMemory(device, lambda: None)
         else:
             link = self._exit.enter_context(contextlib.closing(Link(device, plan.window, self.workers)))
             self.weights, self.memory = Weights(link, self.workers, plan.window, link_codec), link.memory
+            self.governor = self._exit.enter_context(contextlib.closing(Governor(plan, self.weights, self._prefetcher)))
         self._activations = Activations(
-            device, plan.activations, plan.window, self.weights, self._prefetcher, self._notice_backward
+            device, plan.activations, plan.window, self.weights, self._prefetcher, self.governor, self._notice_backward
         )
-        if self.weights is not None:
-            self._contact = Contact(self.weights, self._prefetcher, self._activations, self)
+        if self.weights is not None and self.governor is not None:
+            self._contact = Contact(self.weights, self._prefetcher, self._activations, self.governor, self)
             self._contact.special = specials(self._contact)
             self._exit.callback(self._release_weights)
 
@@ -132,21 +136,20 @@ class Engine:
         if self._contact is not None and type(tensor) is Tensor and tensor.is_cpu and tensor.dim():
             self._contact.classes.honest[id(tensor)] = self._contact.classes.disguise(tensor)
 
-    @property
-    def is_routine(self) -> bool:
-        return self.weights is not None and self.weights.policy.updates > 0
-
     def weight_of(self, parameter: Tensor) -> Weight | None:
         return None if self.weights is None else self.weights.of(parameter)
 
     # Forward
 
     @contextlib.contextmanager
-    def step(self) -> Iterator[None]:
-        """Wraps one training, validation, test or prediction step."""
+    def step(self, counts: bool, trains: bool) -> Iterator[None]:
+        """Wraps one training, validation, test or prediction step. See :meth:`Governor.begin_step`."""
         if self._backward_is_running:  # The last one raised.
             self._end_backward()
         contact = self._contact
+        if self.governor is not None:
+            with as_host():
+                self.governor.begin_step(counts, trains)
         with self._activations.step(), contact.stepping() if contact else contextlib.nullcontext():
             try:
                 yield
@@ -158,12 +161,18 @@ class Engine:
         if not self.is_open or self._activations.is_inside_block:
             yield []
             return
-        with self._activations.run(block, arguments, compiled) as outputs:
-            if compiled and self._contact is not None:
-                with self._contact.swapped_in(block.module):
-                    yield outputs
-            else:
-                yield outputs
+        with (
+            self._activations.planned(block, arguments) as wanted,
+            self._activations.run(block, arguments, wanted, compiled) as outputs,
+            self._around(block, compiled),
+        ):
+            yield outputs
+
+    def _around(self, block: Block, compiled: bool) -> contextlib.AbstractContextManager[object]:
+        if self._contact is not None:
+            return self._contact.swapped_in(block.module) if compiled else contextlib.nullcontext()
+        defers = type(block.module) is nn.Linear and not compiled and not self._activations.is_checkpointed
+        return DeferringHead() if defers else contextlib.nullcontext()
 
     def _notice_function(self, function: type) -> None:
         if self._activations.block is not None:
@@ -191,15 +200,20 @@ class Engine:
             self._prefetcher.end_forward()
             torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
 
-    def receive(self, weight: Weight, gradient: Tensor) -> None:
+    def receive(self, weight: Weight, gradient: Tensor, rows: Tensor | None) -> None:
         self._notice_backward()
         assert self._contact is not None
         weight.weights.policy.read_after_update |= self._contact.in_step
         weight.weights.link.retire(keep=self._plan.window)
+        if rows is not None and (self.fold is not None or weight.weights.compresses(gradient)):
+            gradient, rows = gradient.new_zeros(weight.host.shape).index_copy_(0, rows.to(self.device), gradient), None
         if self.fold is None or not self.fold(weight, gradient):
             if self.on_gradient is not None:
                 self.on_gradient(weight)  # First, so that the last block's parcel leaves without this gradient.
-            weight.gradient.push(gradient)
+            if rows is None:
+                weight.gradient.push(gradient)
+            else:
+                weight.gradient.push_rows(gradient, rows)
 
     def expose(self, weight: Weight) -> None:
         if self.is_open and self._contact is not None:

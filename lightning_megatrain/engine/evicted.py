@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..memory.layout import holders
 from .functions import is_metadata
 from .modes import as_host, off_tape
-from .nested import tensors_in
+from .pending import Pending, restore
 from .replay import Program
 from .stash import View
 
@@ -23,7 +23,7 @@ _LONGEST_CONTAINER = 512
 _WORTH_EVICTING = 1024
 
 
-class Evicted(Tensor):
+class Evicted(Pending):
     _eviction: "Eviction"
 
     @classmethod
@@ -36,11 +36,8 @@ class Evicted(Tensor):
         restore((args, kwargs))
         return function(*args, **kwargs)
 
-
-def restore(value: Any) -> None:
-    for tensor in tensors_in(value):
-        if type(tensor) is Evicted:
-            tensor._eviction.restore()
+    def restore(self) -> None:
+        self._eviction.restore()
 
 
 class Eviction:

@@ -63,9 +63,15 @@ class Frame:
 class Recorder:
     """An open frame. It decides how each tensor is got back: as a weight, from a stash, or by replaying the tape."""
 
-    def __init__(self, device: torch.device, weights: "Weights | None", borrowable: Iterable[Tensor] = ()) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        weights: "Weights | None",
+        borrowable: Iterable[Tensor] = (),
+        frame: Frame | None = None,
+    ) -> None:
         """``borrowable`` are the parameters that are on the device for good, which need no copy."""
-        self.frame, self._device, self._weights = Frame(), device, weights
+        self.frame, self._device, self._weights = frame or Frame(), device, weights
         self._link: Link | None = weights.link if weights else None
         self._borrowable = {p.untyped_storage(): p for p in borrowable if not isinstance(p, Packed)}
         self._borrowed: dict[torch.UntypedStorage, Borrowed] = {}
@@ -77,7 +83,8 @@ class Recorder:
         """The custom autograd functions that ran."""
         self.uses: dict[Any, Tensor | None] = {}
         """The weights that the block has used, so that further uses share one gradient."""
-        self._offloaded = 0
+        self.replay_inputs: Sequence[Fetchable] = ()
+        self.offloaded = 0
 
     def pack(self, tensor: Tensor, view: View | None) -> Saved:
         # Detaching under a tape is slow, so there it waits until the frame closes.
@@ -118,15 +125,20 @@ class Recorder:
         stashes = [base for base in bases if isinstance(base, Stash) and base.will_move]
         if stashes:
             assert self._link is not None
-            self._link.retire(keep=window + self._offloaded + max(stash.nbytes for stash in stashes))
+            self._link.retire(keep=window + self.offloaded + max(stash.nbytes for stash in stashes))
         for stash in stashes:
-            self._offloaded += stash.nbytes * stash.will_move
+            self.offloaded += stash.nbytes * stash.will_move
             stash.offload()
 
     def movable(self) -> list[Saved]:
         """A saved tensor that was modified is left where it is, and raises if the backward asks for it."""
         held = self.frame.saved()
         return [saved for saved in held if not saved.was_modified and self.can_move(saved.take())]
+
+    def held_bytes(self, others: Iterable[Tensor] = ()) -> int:
+        """What keeping its activations, and those other tensors, would take."""
+        tensors = [*(saved.take() for saved in self.movable()), *others]
+        return sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in tensors})
 
     def offload_saved(self, window: int) -> None:
         for saved in self.movable():

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ..memory.arena import Purpose
 from ..memory.formats import accumulate
-from ..memory.lane import Job
+from ..memory.lane import DELIVERY, Job
 from ..memory.layout import holders, laid_out_as, same_layout
 from ..memory.link import Download
 from ..memory.noise import fresh_seed
@@ -110,6 +110,23 @@ class Gradient:
             self._widen()  # Sums are taken in autograd's order.
             add = self._sum is not None
             self._download(gradient, self._open_sum(), add=add)
+
+    def push_rows(self, gradient: Tensor, rows: Tensor) -> None:
+        """Like :meth:`push`, for a gradient that is zero outside some rows."""
+        if not self._reopen():
+            return
+        self._widen()
+        weights, is_fresh, total = self._weight.weights, self._sum is None, self._open_sum()
+        staged = weights.link.pool.take(gradient.nbytes).view(gradient.dtype).view(gradient.shape)
+        download = weights.link.download(gradient.contiguous(), staged)
+
+        def deliver() -> None:
+            if is_fresh:
+                weights.workers.run([total.zero_], total.nbytes)
+            weights.workers.run([lambda: total.index_add_(0, rows, staged)], 3 * staged.nbytes)
+
+        delivery = weights.workers.lane.submit("delivery", deliver, download.event, DELIVERY)
+        self._downloads.append(Download(download.event, delivery))
 
     def _download(self, gradient: Tensor, host: Tensor, add: bool) -> None:
         weights, name = self._weight.weights, self._weight.name

@@ -32,7 +32,9 @@ class Fetchable(Protocol):
 
 class Prefetcher:
     def __init__(self, window: int) -> None:
-        self._window = window
+        self.ahead = window
+        """The bytes to run ahead by, which the governor may raise."""
+        self._halvings = 0
         # What followed each source, by the source before it (a shared norm has a different successor in every layer).
         self._next: weakref.WeakKeyDictionary[Source, dict[int, weakref.ref[Source] | None]] = (
             weakref.WeakKeyDictionary()
@@ -42,6 +44,10 @@ class Prefetcher:
         self._ahead: dict[Source, Upload] = {}
         self._recent: dict[Source, Upload] = {}
         self._backward: dict[object, Upload] = {}
+
+    @property
+    def _window(self) -> int:
+        return self.ahead >> self._halvings
 
     def forward(self, source: Source, recomputing: bool) -> Upload:
         """Fetch a weight for a forward, and start on those that followed it last time.
@@ -121,7 +127,7 @@ class Prefetcher:
 
     def _shrink(self) -> None:
         """Running ahead filled the device, so do less of it from now on."""
-        self._window //= 2
+        self._halvings += 1
         self.release()
 
     def end_forward(self) -> None:

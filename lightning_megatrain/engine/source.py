@@ -41,6 +41,10 @@ class Source:
         return upload
 
     @property
+    def travelling_bytes(self) -> int:
+        return self.nbytes if self.weight.store is None else self.weight.store.data.numel()
+
+    @property
     def load(self) -> int:
         """The bytes that holding it adds to the device's."""
         return self.nbytes if self._resident is None else 0

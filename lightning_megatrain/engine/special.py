@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from .contact import Contact, Special
 from .host_tensor import HostTensor
-from .modes import as_host
+from .logits import defer, is_head
+from .modes import as_host, off_tape
 from .nested import map_tensors
 
 Handler = Callable[[Contact, Any, Any, dict[str, Any]], Any]
@@ -221,12 +223,47 @@ def _backward(contact: Contact, function: Any, args: Any, kwargs: dict[str, Any]
 
 @_handles("embedding", "embedding_bag")
 def _lookup(contact: Contact, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A table with sparse gradients stays where it is, and only the rows travel."""
+    """A table that is large, or has sparse gradients, stays where it is, and only the rows travel."""
     if not kwargs.get("sparse"):
-        return contact.route(function, args, kwargs)
+        looked_up = _look_up_rows(contact, *args, **kwargs) if function is F.embedding else None
+        return contact.route(function, args, kwargs) if looked_up is None else looked_up
     with as_host():
         args, kwargs = map_tensors(Tensor.cpu, (args, kwargs))
         return contact.on_host(function, args, kwargs).to(contact.device)
+
+
+def _look_up_rows(contact: Contact, indices: Tensor, table: Tensor, **options: Any) -> Tensor | None:
+    """None if the whole table should go up. The host must wait for the indices, which a small table does not repay."""
+    weight, padding = contact.weights.of(table), options.get("padding_idx")
+    if weight is None or type(indices) is not Tensor or indices.is_nested or options.get("max_norm") is not None:
+        return None
+    weight.refresh()
+    ordinary = indices.dtype in (torch.int32, torch.int64) and indices.device == contact.device and weight.has_rows
+    if not ordinary or torch._C._are_functorch_transforms_active():
+        return None
+    count = len(weight.host)
+    if 2 * weight.host.nbytes < contact.weights.window or not 0 < indices.numel() < 4 * count:
+        return None
+    if padding is not None and not -count <= padding < count:
+        return None
+    with as_host(), off_tape():
+        used, places = indices.unique(return_inverse=True)
+        rows = used.cpu().long()
+        copy = contact.bring_rows(weight, rows)
+        found = [] if padding is None else (rows == padding % count).nonzero()[:, 0].tolist()
+    return F.embedding(places, copy, **options | {"padding_idx": found[0] if found else None})
+
+
+@_handles("linear")
+def _linear(contact: Contact, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """See Note [Deferred logits]."""
+    if contact.may_defer and not kwargs and all(isinstance(each, HostTensor | None) for each in args[1:]):
+        with as_host():
+            defers = is_head(*args[:2])
+        if defers:
+            instead = functools.partial(defer, make_room=contact.governor.make_room)
+            return contact.on_device(function, (*args, None)[:3], {}, instead=instead)
+    return contact.route(function, args, kwargs)
 
 
 @_handles("batch_norm", "instance_norm")

@@ -14,7 +14,7 @@ from .weight import Weight
 class Receiver(Protocol):
     is_open: bool
 
-    def receive(self, weight: Weight, gradient: Tensor) -> None:
+    def receive(self, weight: Weight, gradient: Tensor, rows: Tensor | None) -> None:
         """Send a device gradient to the host."""
 
     def expose(self, weight: Weight) -> None:
@@ -22,30 +22,38 @@ class Receiver(Protocol):
 
 
 class Use(torch.autograd.Function):
-    """Gives the device copy the parameter as its input, and sends its gradient to the host."""
+    """Gives the device copy the parameter as its input, and sends its gradient to the host.
+
+    With ``rows``, which are on the host, the copy holds only those rows.
+    """
 
     @staticmethod
-    def forward(ctx: Any, parameter: Tensor, copy: list[Tensor], source: Source, engine: Receiver) -> Tensor:
-        ctx.source, ctx.engine = source, engine
+    def forward(
+        ctx: Any, parameter: Tensor, copy: list[Tensor], source: Source, engine: Receiver, rows: list[Tensor]
+    ) -> Tensor:
+        ctx.source, ctx.engine, ctx.rows = source, engine, rows[0] if rows else None
         ctx.set_materialize_grads(False)
         source.weight.gradient.uses.add(ctx)
         return copy[0].detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None, None]:
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         weight = ctx.source.weight
         weight.gradient.uses.discard(ctx)
         if gradient is None:
-            return None, None, None, None
+            return (None,) * 5
         with as_host(), off_tape():
             if ctx.engine.is_open and _only_fills_grad(ctx, weight.parameter, gradient):
                 if weight.parameter.requires_grad:
                     # An addition hands one gradient to both operands, and some kernels' backwards write to theirs.
-                    ctx.engine.receive(weight, gradient if ctx.source.is_mirror else gradient.clone())
-                return None, None, None, None
+                    ctx.engine.receive(weight, gradient if ctx.source.is_mirror else gradient.clone(), ctx.rows)
+                return (None,) * 5
             ctx.engine.expose(weight)
             weight.detoured_in = weight.weights.policy.updates
-            return gradient.cpu().to(weight.host.dtype), None, None, None
+            gradient = gradient.cpu().to(weight.host.dtype)
+            if ctx.rows is not None:
+                gradient = gradient.new_zeros(weight.host.shape).index_add(0, ctx.rows, gradient)
+            return gradient, None, None, None, None
 
 
 def _only_fills_grad(ctx: Any, parameter: Tensor, gradient: Tensor) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..memory.arena import Purpose
-from ..memory.codecs import Codec
+from ..memory.codecs import GROUP, Codec
 from ..memory.formats import accumulate
 from ..memory.layout import blank_like, is_dense
 from ..memory.link import Upload, wait_on_host
@@ -78,9 +78,18 @@ class Weight:
         return self._sources[dtype]
 
     @property
+    def sources(self) -> list[Source]:
+        return list(self._sources.values())
+
+    @property
     def is_needed(self) -> bool:
         """Whether some backward has yet to fetch it."""
         return any(source.has_readings for source in self._sources.values())
+
+    @property
+    def is_trainable(self) -> bool:
+        with as_host():
+            return (parameter := self._parameter()) is not None and parameter.requires_grad
 
     @property
     def has_detour(self) -> bool:
@@ -168,6 +177,26 @@ class Weight:
             self.weights.copies[upload.storage()] = self.source(dtype), self.epoch
         self._last_upload = upload.event
         return upload
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether each row of it is a run of bytes."""
+        whole_groups = self.store is None or self.store.codec.dtype is not None or self.host.shape[-1] % GROUP == 0
+        return self.host.dim() == 2 and self.host.is_contiguous() and whole_groups
+
+    def upload_rows(self, rows: Tensor) -> Tensor:
+        """Some of its rows, on the device."""
+        self.await_update()
+        link, (count, width) = self.weights.link, self.host.shape
+        table = self.host.view(torch.uint8) if self.store is None else self.store.data.view(count, -1)
+        link.drain()  # The pool orders a buffer's uses on the streams, and here the host writes to one.
+        staged = link.pool.take(len(rows) * table.shape[1]).view(len(rows), -1)
+        self.weights.workers.run([lambda: torch.index_select(table, 0, rows, out=staged)], 2 * staged.nbytes)
+        data = link.upload(staged).claim()
+        if self.store is None:
+            return data.view(self.host.dtype)
+        like = torch.empty(len(rows), width, dtype=self.host.dtype, device="meta")
+        return _unpacked(Store(data.view(-1), self.store.codec, like.numel()), like, like.dtype)
 
     def _unpack(self, codec: Codec, dtype: torch.dtype, epoch: int, data: Tensor) -> Tensor:
         with off_tape():

@@ -26,7 +26,7 @@ from .weight import Weight
 class Weights:
     def __init__(self, link: Link, workers: Workers, window: int, codec: Codec | None = None) -> None:
         """``codec`` compresses gradients and updates on the link."""
-        self.link, self.workers, self._codec = link, workers, codec
+        self.link, self.workers, self.window, self._codec = link, workers, window, codec
         self.policy = GradientPolicy()
         self.parcels = Parcels(link, window, workers)
         self.bundles = Bundles(self.parcels)

@@ -46,6 +46,11 @@ def free_device_bytes(device: torch.device) -> int | None:
         return None
 
 
+def allocated_bytes(device: torch.device) -> int:
+    """The public function sorts all of the allocator's statistics first, which is too slow for each block."""
+    return torch._C._accelerator_getDeviceStats(device.index or 0)["allocated_bytes"]["all"]["current"]
+
+
 @contextlib.contextmanager
 def capped(device: torch.device, budget: int | None) -> Iterator[None]:
     """Make the allocator raise past ``budget``. Windows and WSL2 would otherwise spill into RAM, and crawl."""

@@ -305,7 +305,7 @@ class Stepper:
                 values = values.lerp_(gradient, rate) if opens else values.add_(gradient, alpha=rate)
                 momentum.save(values, seed)
             if apply is not None:
-                updates.append(muon.direction(gradient, values, group))
+                updates.append(muon.direction(gradient, values, group, thrifty=self.codec(member) is not None))
             del values, gradient
             for store, at_home in zip(stores, home.stores, strict=True):
                 self._transport.put_back(store.data, at_home.data)

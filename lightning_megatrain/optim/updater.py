@@ -22,6 +22,7 @@ from ..engine.weight import Weight, moved_early
 from ..memory.system import return_freed_memory
 from . import gradients
 from .adam import AdamPlanner, has_step_hooks
+from .costs import update_cost
 from .fold import Folder, Window
 from .interrupts import DeferredInterrupt
 from .muon import ADAM
@@ -97,13 +98,19 @@ class Updater:
                 self._folder.begin_step()
 
     def backward(self, loss: Tensor, window: Window) -> contextlib.AbstractContextManager[None]:
+        governor, may_be_early = self._engine.governor, window.is_unwatched and not (window.clip or window.needs_norm)
+        if governor is not None and governor.is_measuring:
+            stepper = next((each for each in self._steppers.values() if is_known(each.optimizer)), None)
+            options = dict(folds=self._folder is not None, early=may_be_early, needs_norm=window.needs_norm)
+            with as_host():
+                governor.update = window.micro_batches, update_cost(self._engine, stepper, **options)
         if self._folder is not None:
             return self._folder.backward(loss, window)
-        if self._engine.weights is None or not window.is_last:
+        if governor is None or not window.is_last:
             return contextlib.nullcontext()
         if window.needs_norm:
             return self._schedule.measuring()
-        if self._closure is None or window.clip or not window.is_unwatched or not self._engine.is_routine:
+        if self._closure is None or not may_be_early or not governor.is_routine:
             return contextlib.nullcontext()
         stepper, tear = self._closure
         with as_host():

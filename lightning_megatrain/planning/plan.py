@@ -35,6 +35,9 @@ class Plan:
     device_budget: int | None = None
     device_bytes: int = 0
     """What weights, gradients and buffers take on the device. Activations come on top."""
+    chooses_activations: bool = False
+    chooses_residents: bool = False
+    """These two are ``auto``, so the rest of the plan is only how the first step runs. See Note [Measured steps]."""
 
 
 def budget_for(setting: int | str, free: int | None) -> int | None:
@@ -73,6 +76,8 @@ def plan_streaming(config: MegaTrainConfig, blocks: Sequence[BlockSize], fixed: 
         resident=frozenset(block.name for block in resident),
         device_budget=budget,
         device_bytes=held + max(need, 2 * window) + window,
+        chooses_activations=config.activations == AUTO,
+        chooses_residents=config.resident_blocks == AUTO,
     )
 
 

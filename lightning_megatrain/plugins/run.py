@@ -1,6 +1,7 @@
 """One ``fit``, ``validate``, ``test`` or ``predict``: plans it, and owns its engine and its updater."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -18,8 +19,9 @@ from ..memory.codecs import BY_SETTING
 from ..memory.system import available_host_bytes, resident_bytes
 from ..optim.stepper import is_known
 from ..optim.updater import Updater
+from ..planning.cost import Placement, Workload
 from ..planning.plan import BlockSize, Plan, budget_for, check_host, plan_streaming, plan_unified
-from .summary import routing, savings, summary
+from .summary import placed, routing, savings, summary
 
 
 class Run:
@@ -76,10 +78,26 @@ class Run:
         # Weights that are mapped from a file hold no memory yet.
         held = min(held_bytes(self._module), resident_bytes())
         budget = check_host(self._config, size, available_host_bytes() + held)
+        if self.engine.governor is not None:
+            self.engine.governor.host_room = (budget - size.total) // 2
         lines = [summary(self._module, self._blocks, self._plan, self._device, size, budget)]
         return "\n".join(
             [*lines, *savings(self._module, self._config, self.formats), *routing(self._module, optimizers)]
         )
+
+    def announce_placement(self, say: Callable[[str], None]) -> None:
+        """Once, when the first is chosen."""
+
+        def announce(workload: Workload, placement: Placement) -> None:
+            assert governor is not None
+            governor.on_plan = lambda *_: None
+            say(placed(workload, placement))
+
+        if governor := self.engine.governor:
+            governor.on_plan = announce
+
+    def step(self, training: bool) -> AbstractContextManager[None]:
+        return self.engine.step(counts=training or not self._training, trains=self._training)
 
     def pack(self) -> None:
         """Packing loses bits, so it comes after everything that could refuse the run."""

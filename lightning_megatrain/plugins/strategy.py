@@ -146,6 +146,7 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
         run.pack()
         if fitting or self._summarised is None or self._summarised() is not self.lightning_module:
             rank_zero_info(summary)
+            run.announce_placement(rank_zero_info)
             self._summarised = weakref.ref(self.lightning_module)
 
     def model_to_device(self) -> None:
@@ -191,8 +192,8 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
 
     # The step
 
-    def _step(self) -> contextlib.AbstractContextManager[None]:
-        return self._run.engine.step() if self._run else contextlib.nullcontext()
+    def _step(self, training: bool = False) -> contextlib.AbstractContextManager[None]:
+        return self._run.step(training) if self._run else contextlib.nullcontext()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         noise.start_batch(self.lightning_module.trainer.global_step, batch_idx)
@@ -201,7 +202,7 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
         if self._run is not None:
             self._run.updater.begin_step()
         self._hooks_made = watchers.hooks_made()
-        with self._step():
+        with self._step(training=True):
             return super().training_step(*args, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:

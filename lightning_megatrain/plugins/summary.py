@@ -14,7 +14,9 @@ from ..engine.packing import Formats
 from ..memory.sizes import format_count, format_size
 from ..optim.muon import ADAM
 from ..optim.muon_adam import MuonAdam
+from ..planning.cost import Placement, Workload
 from ..planning.plan import HostSize, Plan
+from ..planning.search import extra_device_bytes
 
 _KINDS_SHOWN = 3
 _NAMES_SHOWN = 16
@@ -31,16 +33,24 @@ def summary(
     )
     if plan.window:
         of_budget = "" if plan.device_budget is None else f" of {format_size(plan.device_budget)}"
-        on_device = (
-            f"about {format_size(plan.device_bytes)}{of_budget} plus activations, {len(plan.resident)} blocks resident"
-        )
+        resident = "auto" if plan.chooses_residents else len(plan.resident)
+        on_device = f"about {format_size(plan.device_bytes)}{of_budget} plus activations; resident blocks: {resident}"
     else:
         on_device = "shares the host's memory, so nothing streams"
     return (
         f"megatrain: {format_count(total)} parameters ({format_count(trainable)} trainable) "
         f"in {len(blocks)} blocks{f' ({listed})' if blocks else ''}\n"
         f"  host: about {format_size(host.total)} of {format_size(host_budget)} plus activations\n"
-        f"  {device}: {on_device}; activations: {plan.activations}"
+        f"  {device}: {on_device}; activations: {'auto' if plan.chooses_activations else plan.activations}"
+    )
+
+
+def placed(workload: Workload, placement: Placement) -> str:
+    modes = ", ".join(f"{count} {mode}" for mode, count in sorted(Counter(placement.activations).items()))
+    return (
+        f"megatrain: using {format_size(extra_device_bytes(workload, placement))} of spare device memory: "
+        f"{len(placement.resident)} more blocks resident, {format_size(placement.ahead)} prefetched; "
+        f"activations: {modes}"
     )
 
 

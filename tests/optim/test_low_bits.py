@@ -16,7 +16,7 @@ from lightning_megatrain.memory.codecs import BF16, BY_SETTING, FP32, INT4, INT8
 from lightning_megatrain.memory.store import Store, run
 from lightning_megatrain.optim.adam_kernel import AdamScalars
 from lightning_megatrain.optim.momentum import Momentum, factor_count
-from lightning_megatrain.optim.muon import orthogonalized
+from lightning_megatrain.optim.newton_schulz import orthogonalized
 from lightning_megatrain.optim.packed_adam_kernel import PartScalars, packed_adam, packed_adam_twin
 
 CPU = torch.device("cpu")

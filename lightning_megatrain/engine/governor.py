@@ -1,0 +1,223 @@
+"""Fills the device's budget, and empties it again before it would run out.
+
+Note [Measured steps]
+The first step runs under the leanest placement, and records the device's peak and each block's sizes. What the budget
+has beyond that peak is spent as the cost model advises. Each later block compares its input with the one that was
+measured: a smaller one keeps more, a larger one less, and a much larger one, or a new block, makes the step a measured
+one again. Before each block the memory really in use is checked too, and resident weights and kept activations give
+way. None of this changes a result.
+"""
+
+import contextlib
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..memory import cuda
+from ..planning.cost import KEEP, OFFLOAD, RECOMPUTE, Hardware, Placement, UpdateCost, Workload
+from ..planning.plan import Plan
+from ..planning.probe import probe
+from ..planning.search import best_placement
+from .blocks import Block
+from .frame import Frame, Recorder
+from .modes import off_tape
+from .prefetch import Prefetcher
+from .source import Source
+from .usage import Size, Usage
+from .weight import Weight
+from .weights import Weights
+
+_FILL, _FULL = 0.9, 0.95
+"""The shares of the budget that a plan may use, and at which it gives way. The rest is for fragmentation."""
+_OUTGROWN = 1.5
+_LEVELS = 4
+"""Sizes are rounded up to this many levels for each doubling, and each level is planned once."""
+
+
+class Governor:
+    def __init__(self, plan: Plan, weights: Weights, prefetcher: Prefetcher) -> None:
+        self._plan, self._weights, self._prefetcher = plan, weights, prefetcher
+        self._device = weights.link.device
+        self._may_plan = plan.device_budget is not None and (plan.chooses_activations or plan.chooses_residents)
+        self.host_room = 0
+        self.update: tuple[int, UpdateCost] | None = None
+        """The number of micro-batches in a step, and the cost of its update."""
+        self.on_plan: Callable[[Workload, Placement], None] = lambda *_: None
+        self._hardware: Hardware | None = None
+        self._usages: dict[Block | None, Usage] = {}
+        self.running: Usage | None = None
+        """The record of the running block, if it is being measured."""
+        self._in_block = False
+        self._step, self._is_counted = 0, False
+        self._measures_since: int | None = None
+        """The number of updates when measuring began."""
+        self._peak = self._slack = 0
+        self._growth = self._survived = 0.0
+        self._placements: dict[float, tuple[dict[Block | None, str], list[Weight], int]] = {}
+        self._level: float | None = None
+        """Of the placement in force. None is the leanest."""
+        self._is_lean = True
+        """For the rest of this step."""
+        self._modes: dict[Block | None, str] = {}
+        self._resident: list[Weight] = []
+        self._kept: list[weakref.ref[Frame]] = []
+
+    @property
+    def is_measuring(self) -> bool:
+        return self._measures_since is not None and self._is_counted
+
+    @property
+    def is_routine(self) -> bool:
+        """Whether a step as large as this one has fitted before."""
+        return self._measures_since is None and not self._is_lean and self._growth <= self._survived
+
+    # Steps
+
+    def begin_step(self, counts: bool, trains: bool) -> None:
+        """``counts`` if it is of the kind that the run is planned for: a training step, if the run ``trains``."""
+        if self._is_counted and not self._is_lean:
+            self._survived = max(self._survived, self._growth)
+        self._step, self._is_counted, self._growth = self._step + 1, counts, 0.0
+        self._kept = [frame for frame in self._kept if frame() is not None]
+        since = self._measures_since
+        if since is not None and (not trains or self._weights.policy.updates > since):
+            self._end_measuring()
+        if counts and not self._survived and self._measures_since is None:
+            self._begin_measuring()
+        self._is_lean = self._measures_since is not None or not self._survived
+
+    def _begin_measuring(self) -> None:
+        self._go_lean()
+        self._measures_since = self._weights.policy.updates
+        if self._may_plan:
+            torch.accelerator.reset_peak_memory_stats(self._device)
+
+    def _end_measuring(self) -> None:
+        self._measures_since, self._survived = None, 1.0
+        self._placements.clear()
+        if self._may_plan:
+            # A first forward has nothing to prefetch by.
+            self._peak = max(self._peak, torch.accelerator.max_memory_allocated(self._device) + self._plan.window)
+
+    # Blocks
+
+    def enter(self, block: Block, arguments: Sequence[Any]) -> str:
+        """What should happen to the activations of a block that is starting. Call as host."""
+        self._in_block = True
+        size, usage = Size.of(arguments), self._usages.get(block)
+        growth = math.inf if usage is None else size.over(usage.size)
+        if growth > _OUTGROWN and self._measures_since is None:
+            if self._is_counted:
+                self._begin_measuring()
+            else:
+                self._go_lean()
+        if self.is_measuring:
+            self.running = self._usage_of(block, size)
+        elif not self._is_lean and usage is not None:
+            self._growth = max(self._growth, growth)
+            if self._may_plan:
+                self._place(2 ** (math.ceil(math.log2(self._growth) * _LEVELS - 1e-9) / _LEVELS))
+                self._guard(math.ceil(self._peak * max(self._growth, 1)) - usage.entry)
+        return self._modes.get(block, self._plan.activations)
+
+    def _usage_of(self, block: Block | None, size: Size) -> Usage | None:
+        """Where to record. A block keeps the record of its largest micro-batch."""
+        usage = self._usages.get(block)
+        if usage is not None and usage.step == self._step:
+            usage.size = Size(*map(max, usage.size, size))
+            return usage
+        if usage is not None and size.over(usage.size) <= 1:
+            return None
+        usage = self._usages[block] = Usage(size, self._step, cuda.allocated_bytes(self._device))
+        return usage
+
+    def note_weight(self, source: Source, flops: float = 0, recomputed: bool = False) -> None:
+        """Call while measuring. Weights that are used between blocks count as one more block."""
+        usage = self.running if self._in_block else self._usages.setdefault(None, Usage(Size(1, 1), self._step, 0))
+        if usage is not None and usage.step == self._step:
+            usage.flops[source] = usage.flops.get(source, 0) + flops
+            usage.extra_flops += flops * recomputed
+
+    def leave(self) -> None:
+        self.running, self._in_block = None, False
+
+    def keep(self, frame: Frame) -> None:
+        """Its activations stay on the device, unless their room is needed."""
+        if self._plan.chooses_activations:
+            self._kept.append(weakref.ref(frame))
+
+    # Placing
+
+    def workload(self, growth: float = 1.0) -> Workload:
+        plan = self._plan
+
+        def modes(block: Block | None) -> tuple[str, ...]:
+            if block is None or not plan.chooses_activations:
+                return (plan.activations if block else KEEP,)
+            return (RECOMPUTE, OFFLOAD, KEEP) if block.replayable else (OFFLOAD, KEEP)
+
+        blocks = [usage.cost(growth, modes(block)) for block, usage in self._usages.items()]
+        return Workload(blocks, plan.window, *self.update or ())
+
+    def placement(self, growth: float = 1.0) -> Placement:
+        assert self._plan.device_budget is not None
+        if self._hardware is None:
+            sources = [source for usage in self._usages.values() for source in usage.flops]
+            dtype = max(sources, key=lambda source: source.nbytes).dtype if sources else torch.float32
+            with off_tape():
+                self._hardware = probe(self._weights.link, self._plan.window, dtype)
+        spare = int(_FILL * self._plan.device_budget - self._peak * max(growth, 1)) - self._slack
+        workload, residents = self.workload(growth), self._plan.chooses_residents
+        return best_placement(workload, self._hardware, spare, self.host_room, residents=residents)
+
+    def _place(self, level: float) -> None:
+        if level == self._level and level in self._placements:
+            return
+        if level not in self._placements:
+            placement, usages = self.placement(level), list(self._usages.values())
+            resident = [source.weight for index in sorted(placement.resident) for source in usages[index].flops]
+            modes = dict(zip(self._usages, placement.activations, strict=True))
+            self._placements[level] = modes, resident, placement.ahead
+            self.on_plan(self.workload(level), placement)
+        self._level, (self._modes, resident, self._prefetcher.ahead) = level, self._placements[level]
+        self._set_resident(resident)
+
+    def _set_resident(self, weights: list[Weight]) -> None:
+        for weight in set(self._resident).difference(weights):
+            weight.set_resident(False)
+        for weight in weights:
+            weight.set_resident(True)
+        self._resident = weights
+
+    def _guard(self, need: int) -> None:
+        if excess := self.make_room(need):
+            self._slack += excess
+            self._placements.clear()
+
+    def make_room(self, need: int) -> int:
+        """Give up what the plan holds until ``need`` more bytes fit. Returns how many were missing. Call as host."""
+        if not self._may_plan or not (self._resident or self._kept):
+            return 0
+        assert self._plan.device_budget is not None
+        limit = int(_FULL * self._plan.device_budget) - need
+        excess = cuda.allocated_bytes(self._device) - limit
+        if excess > 0:
+            self._go_lean(limit)
+        return max(excess, 0)
+
+    def _go_lean(self, enough: int = -1) -> None:
+        """Kept activations leave, the oldest first, until no more than ``enough`` is in use."""
+        self._is_lean, self._level, self._modes, self._prefetcher.ahead = True, None, {}, self._plan.window
+        self._set_resident([])
+        while self._kept and cuda.allocated_bytes(self._device) > enough:
+            if frame := self._kept.pop(0)():
+                recorder = Recorder(self._device, self._weights, frame=frame)
+                with off_tape(), contextlib.suppress(torch.OutOfMemoryError):
+                    recorder.offload_saved(self._plan.window)
+                recorder.wait_for_offloads()
+
+    def close(self) -> None:
+        self._usages, self._placements, self._resident = {}, {}, []

@@ -1,0 +1,112 @@
+"""Cross-entropy of a linear layer's output, a few rows at a time. The backward makes each chunk's logits again.
+
+That costs one more product than taking the gradient in the forward would. In return each chunk meets the real upstream
+gradient, so loss scaling, weights for each token and several backwards all work as they do on whole logits.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..memory.workers import pieces
+
+_CHUNKS = 16
+_LARGEST_CHUNK = 2**27
+"""Elements."""
+
+Step = Callable[[Tensor], Tensor]
+
+
+def logits_of(hidden: Tensor, weight: Tensor, bias: Tensor | None, steps: tuple[Step, ...]) -> Tensor:
+    """``steps`` act on each row alone."""
+    with torch._C._DisableAutocast():
+        logits = F.linear(hidden, weight, bias)
+        for step in steps:
+            logits = step(logits)
+    return logits
+
+
+def _chunks(rows: int, weight: Tensor) -> Iterator[slice]:
+    """By the shapes alone, since the chunks decide the rounding. Short ones spend their time summing gradients."""
+    classes, width = weight.shape
+    return pieces(rows, max(min(max(-(-rows // _CHUNKS), width // 4), _LARGEST_CHUNK // classes), 1))
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    steps: tuple[Step, ...]
+    options: dict[str, Any]
+    autocast: dict[str, Any]
+
+    def losses(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, scale: Any) -> Tensor:
+        with torch.autocast(**self.autocast):
+            # The logits have no name here, so they are freed as soon as the loss has their log-softmax.
+            return F.cross_entropy(
+                logits_of(hidden, weight, bias, self.steps), target, scale, reduction="none", **self.options
+            )
+
+
+class _Losses(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, recipe: _Recipe, *tensors: Any) -> Tensor:
+        ctx.recipe = recipe
+        ctx.save_for_backward(*tensors)
+        hidden, weight, bias, target, scale = tensors
+        chunks = _chunks(len(hidden), weight)
+        return torch.cat([recipe.losses(hidden[rows], weight, bias, target[rows], scale) for rows in chunks])
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, target, scale = ctx.saved_tensors
+        needed, nested = ctx.needs_input_grad[1:4], torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Aliases, so that each gradient stops here.
+            hidden, weight, bias = (
+                tensor if not need else tensor.view_as(tensor) if nested else tensor.detach().requires_grad_()
+                for tensor, need in zip(inputs, needed, strict=True)
+            )
+        parts, sums = [], {}
+        for rows in _chunks(len(hidden), weight):
+            with torch.enable_grad():
+                operands = hidden[rows], weight, bias
+                losses = ctx.recipe.losses(*operands, target[rows], scale)
+            wanted = {index: operands[index] for index in range(3) if needed[index]}
+            found = list(torch.autograd.grad(losses, list(wanted.values()), upstream[rows], create_graph=nested))
+            for index in wanted:
+                if index == 0:
+                    parts.append(found.pop(0))
+                elif index in sums:
+                    sums[index] += found.pop(0)
+                else:
+                    sums[index] = found.pop(0).to(torch.promote_types(weight.dtype, torch.float32))
+        summed = (sums.pop(index).to(weight.dtype) if needed[index] else None for index in (1, 2))
+        return None, torch.cat(parts) if parts else None, *summed, None, None
+
+
+def cross_entropy(
+    hidden: Tensor,
+    head: tuple[Tensor, Tensor | None],
+    steps: tuple[Step, ...],
+    target: Tensor,
+    *,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """``hidden`` has a row for each element of ``target``. The keywords are those of torch's function."""
+    kind = hidden.device.type
+    autocast = dict(device_type=kind, dtype=torch.get_autocast_dtype(kind), enabled=torch.is_autocast_enabled(kind))
+    recipe = _Recipe(steps, dict(ignore_index=ignore_index, label_smoothing=label_smoothing), autocast)
+    losses = _Losses.apply(recipe, hidden.reshape(-1, hidden.shape[-1]), *head, target.reshape(-1), weight)
+    if reduction == "none":
+        return losses.view(target.shape)
+    total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
+    if reduction == "mean":
+        counts = target != ignore_index
+        total = total / (counts if weight is None else weight[target * counts] * counts).sum(dtype=total.dtype)
+    return total.to(losses.dtype)

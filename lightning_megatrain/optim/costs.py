@@ -1,0 +1,41 @@
+"""What an update costs, for the cost model."""
+
+from ..engine.engine import Engine
+from ..planning.cost import EARLY, EXPOSED, FOLDED, LATE, UpdateCost, Work
+from . import muon, newton_schulz
+from .stepper import Member, Stepper
+
+
+def update_cost(engine: Engine, stepper: Stepper | None, *, folds: bool, early: bool, needs_norm: bool) -> UpdateCost:
+    """Call as host, once a forward has shown how each weight travels."""
+    assert engine.weights is not None
+    weights = [weight for weight in engine.weights if weight.is_trainable]
+    members = {id(member.parameter): member for member in stepper.members()} if stepper else {}
+    part, final, first, uses_device = Work(), Work(), 0.0, False
+    for weight in sorted(weights, key=lambda weight: -weight.turn):
+        member, count = members.get(id(weight.parameter)), weight.host.numel()
+        travels = min((source.nbytes for source in weight.sources), default=weight.host.nbytes)
+        stored = weight.host.nbytes if weight.store is None else weight.store.data.numel()
+        state = stepper.state_bytes(member) if stepper and member else 2 * weight.host.nbytes
+        writing = 2 * stored + (travels if weight.store is None and travels != stored else 0)
+        sums = stepper is not None and stepper.accumulates and not folds
+        kept = weight.host.nbytes if sums else travels
+        if stepper is None or member is None or member.route == muon.ADAM:
+            each = Work(down=travels, host=travels + 2 * (state if folds else kept * sums))
+            each = each if folds or sums else Work(down=travels, host=travels * needs_norm)
+            last = Work(host=writing + (0 if folds else 2 * state + kept))
+        else:
+            uses_device = True
+            each = Work(up=state, down=state) if folds else Work(down=travels, host=(travels + 2 * kept) * sums)
+            last = Work(_orthogonalizing(stepper, member), 0, 2 * count, writing + 2 * count)
+            last += Work() if folds else Work(up=state + kept, down=state)
+        part, final, first = part + each, final + last, last.host + each.host
+    timing = FOLDED if folds else EXPOSED if stepper is None or uses_device else EARLY if early else LATE
+    return UpdateCost(part, final, timing, first)
+
+
+def _orthogonalizing(stepper: Stepper, member: Member) -> float:
+    count, rows, columns = member.matrices
+    return count * newton_schulz.flops(
+        rows, columns, member.group["ns_steps"], thrifty=stepper.codec(member) is not None
+    )

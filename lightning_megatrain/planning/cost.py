@@ -1,0 +1,134 @@
+"""The cost model: how long a step takes under a placement. It needs only sizes and rates, and no model or device.
+
+A forward or a backward lasts as long as the busiest of the device, the link's two directions and the host's RAM.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+KEEP, OFFLOAD, RECOMPUTE = "keep", "offload", "recompute"
+EARLY, FOLDED, LATE, EXPOSED = "early", "folded", "late", "exposed"
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Rates, each per second."""
+
+    flops: float
+    link: float
+    """Bytes each way."""
+    ram: float
+    """Bytes, shared by the link and the host's own work."""
+
+
+@dataclass(frozen=True)
+class Work:
+    flops: float = 0
+    up: float = 0
+    down: float = 0
+    host: float = 0
+    """The bytes that host kernels read and write."""
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(self.flops + other.flops, self.up + other.up, self.down + other.down, self.host + other.host)
+
+    def seconds(self, hardware: Hardware) -> float:
+        in_ram = (self.up + self.down + self.host) / hardware.ram
+        return max(self.flops / hardware.flops, max(self.up, self.down) / hardware.link, in_ram)
+
+
+@dataclass(frozen=True)
+class BlockCost:
+    """For one micro-batch. Sizes are bytes."""
+
+    weights: int
+    """As they travel."""
+    held: int
+    """The same weights, as they lie on the device."""
+    flops: float
+    """Of its forward."""
+    backward_flops: float
+    replay_flops: float
+    saved: int
+    inputs: int
+    """What a recompute has to stash."""
+    modes: tuple[str, ...] = (RECOMPUTE, OFFLOAD, KEEP)
+    """What may happen to its activations, the leanest first."""
+
+
+@dataclass(frozen=True)
+class UpdateCost:
+    part: Work = Work()
+    """What each backward does with its gradients."""
+    final: Work = Work()
+    timing: str = EXPOSED
+    """Of ``final``: ``EARLY`` is beside the last backward and the next forward, ``FOLDED`` is beside that backward
+    alone, and ``LATE`` beside that forward alone."""
+    first: float = 0
+    """The host bytes of updating the first weight of the forward, whose gradient comes last. Nothing hides them."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    blocks: Sequence[BlockCost]
+    """In the order of the forward."""
+    window: int
+    micro_batches: int = 1
+    update: UpdateCost | None = None
+    """None outside training."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    activations: tuple[str, ...]
+    resident: frozenset[int]
+    """Blocks, by their index."""
+    ahead: int
+    """The bytes of weights to prefetch."""
+
+
+def step_seconds(workload: Workload, placement: Placement, hardware: Hardware) -> float:
+    blocks, update = workload.blocks, workload.update
+    stashed = [
+        {KEEP: 0, OFFLOAD: block.saved, RECOMPUTE: block.inputs}[mode]
+        for block, mode in zip(blocks, placement.activations, strict=True)
+    ]
+    streamed = [0 if index in placement.resident else block.weights for index, block in enumerate(blocks)]
+
+    def forward(uploads: list[int]) -> Work:
+        stalls = _stalls(blocks, uploads, stashed, placement.ahead, hardware.flops / hardware.link)
+        return Work(sum(block.flops for block in blocks) + stalls, sum(uploads), sum(stashed))
+
+    later = forward(streamed)
+    if update is None:
+        return later.seconds(hardware)
+    replays = (b.replay_flops for b, mode in zip(blocks, placement.activations, strict=True) if mode == RECOMPUTE)
+    # The last weights of the forward are still on the device.
+    again = max(sum(streamed) - 2 * placement.ahead, 0)
+    backward = Work(sum(block.backward_flops for block in blocks) + sum(replays), again + sum(stashed)) + update.part
+    first, final = forward([block.weights for block in blocks]), update.final
+    rest = Work(final.flops, final.up, final.down, max(final.host - update.first, 0))
+    if update.timing == EARLY:
+        apart = first.seconds(hardware) + backward.seconds(hardware)
+        ends = max(apart, (first + backward + rest).seconds(hardware))
+    else:
+        phases = {FOLDED: (first, backward + rest), LATE: (first + rest, backward), EXPOSED: (first, backward, rest)}
+        ends = sum(phase.seconds(hardware) for phase in phases[update.timing])
+    middle = (workload.micro_batches - 1) * (later.seconds(hardware) + backward.seconds(hardware))
+    return ends + middle + update.first / hardware.ram
+
+
+def _stalls(
+    blocks: Sequence[BlockCost], uploads: Sequence[int], stashed: Sequence[int], ahead: int, flops_per_byte: float
+) -> float:
+    """In FLOPs: what a forward loses to copies that are too large for the compute that lies just beside them."""
+    total, start, queued, cover = 0.0, 0, 0, 0.0
+    for index, block in enumerate(blocks):
+        # A block's upload starts once less than ``ahead`` lies before it, and has the compute since then to hide in.
+        while start < index - 1 and queued > ahead:
+            queued, cover, start = queued - uploads[start], cover - blocks[start].flops, start + 1
+        if uploads[index] > ahead:
+            total += max(uploads[index] * flops_per_byte - cover, 0)
+        total += max(stashed[index] * flops_per_byte - block.flops, 0)
+        queued, cover = queued + uploads[index], cover + block.flops
+    return total

@@ -1,0 +1,36 @@
+"""Measures the rates that the cost model needs, in a few milliseconds."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from ..memory.link import Link
+from .cost import Hardware
+
+_LARGEST_SIDE = 4096
+_REPEATS = 3
+
+
+def probe(link: Link, window: int, dtype: torch.dtype) -> Hardware:
+    """On a matrix that is no larger than a block's own. RAM is taken to carry both directions of the link at once."""
+    device = link.device
+    side = min(_LARGEST_SIDE, max(math.isqrt(window // (2 * dtype.itemsize)) // 16 * 16, 16))
+    with torch.no_grad(), torch._C._DisableAutocast():
+        matrix = torch.ones(side, side, dtype=dtype, device=device)
+        host = link.pool.take(matrix.nbytes).view(dtype).view(side, side)
+        link.memory.pin(host)
+        product = _seconds(device, lambda: matrix @ matrix)
+        copy = _seconds(device, lambda: host.copy_(matrix, non_blocking=True))
+    return Hardware(2 * side**3 / product, matrix.nbytes / copy, 2 * matrix.nbytes / copy)
+
+
+def _seconds(device: torch.device, work: Callable[[], object]) -> float:
+    start, end = (torch.Event(device, enable_timing=True) for _ in range(2))
+    work()
+    start.record()
+    for _ in range(_REPEATS):
+        work()
+    end.record()
+    end.synchronize()
+    return max(start.elapsed_time(end) / 1e3 / _REPEATS, 1e-12)
