@@ -1,87 +1,111 @@
-"""``megatrain bench``: this strategy beside plain Lightning, each in a process of its own."""
+"""``megatrain bench``: this strategy beside its peers, each in a process of its own."""
 
 import argparse
 import dataclasses
-import functools
 import json
+import logging
 import multiprocessing
+import os
+import traceback
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
 from typing import Any
 
 import torch
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from ..config import resolve_config
-from ..memory.cuda import fastest_precision
-from ..memory.sizes import format_count, format_size
-from ..plugins.trial import Setup, run_trial
+from ..memory.cuda import fastest_precision, shares_host_memory
+from ..plugins.trial import Setup, resolve
+from . import zero3
+from .agreement import compare_losses, is_lossy
+from .bench_table import ROWS, print_report
+from .contenders import CONTENDERS
 from .kernel_bench import time_kernels
-from .llama import Llama, Shape
+from .llama import Shape
+from .measure import OUT_OF_DEVICE_MEMORY, adamw_settings, measure
 
+CHOICES = (*CONTENDERS, "host_kernel")
 _LARGEST_KERNEL_TEST = 2**26
-_ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "tokens_per_second": ("tokens/s", "{:,.0f}".format),
-    "peak_device_bytes": ("peak device memory", format_size),
-    "host_bytes_per_parameter": ("host bytes per parameter", "{:.1f}".format),
-    "last_loss": ("last loss", "{:.4f}".format),
-}
 
 
 def bench(arguments: argparse.Namespace) -> int:
-    resolve_config("exact", arguments.config, {})  # A bad file is refused before anything is started.
-    shape = Shape.of(arguments.params)
-    with torch.device("meta"):
-        parameters = sum(parameter.numel() for parameter in Llama(shape).parameters())
-    precision = arguments.precision or fastest_precision(arguments.accelerator)
-    setup = Setup(
-        arguments.accelerator, precision, arguments.batch_size, arguments.length, arguments.steps, arguments.config
-    )
-    models = functools.partial(Llama, shape), functools.partial(Llama, Shape(64, 2, 2))
-    report: dict[str, Any] = {"parameters": parameters, **dataclasses.asdict(shape), **dataclasses.asdict(setup)}
-    for name in ("megatrain", "plain"):
-        report[name] = _apart(f"Training with {name}", run_trial, *models, shape.vocabulary, setup, name == "megatrain")
-    ours, plain = report["megatrain"], report["plain"]
-    report["ratios"] = {key: ours[key] / plain[key] if ours.get(key) and plain.get(key) else None for key in _ROWS}
-    report["host_kernel"] = _apart("Timing the host kernel", time_kernels, min(parameters, _LARGEST_KERNEL_TEST))
+    # Bad settings are refused before anything is started.
+    lossy = is_lossy(resolve_config("exact", arguments.config, {"device_memory": arguments.device_memory}))
+    device, precision = resolve(arguments.accelerator, arguments.precision or fastest_precision(arguments.accelerator))
+    if arguments.device_memory is not None and shares_host_memory(device):
+        raise ValueError(f"--device-memory needs a device with its own memory, and {device.type} has none.")
+    flags = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Setup)}
+    shape, setup = arguments.params, dataclasses.replace(Setup(**flags), precision=precision)
+    report = {"parameters": shape.parameters(), **dataclasses.asdict(shape), **dataclasses.asdict(setup)}
+    chosen = [name for name in CHOICES if name in arguments.contenders]
+    report |= {"adamw": adamw_settings(shape), "contenders": chosen}
+    _save(report, arguments.save)
+    for name in chosen:
+        if name in CONTENDERS:
+            report[name] = _run(name, shape, setup, device)
+        else:
+            count = min(report["parameters"], _LARGEST_KERNEL_TEST)
+            with_deepspeed = "deepspeed" in chosen and zero3.is_installed()
+            report[name] = _apart("Timing the host kernel", time_kernels, count, device.type, with_deepspeed)
+        report |= _comparisons(report, lossy)
+        _save(report, arguments.save)
     if arguments.json:
         print(json.dumps(report, indent=2))
     else:
-        _print(report)
-    return int("error" in ours)
+        print_report(report)
+    return int("error" in report.get("megatrain", {}) or bool(report["agreement"]["disagree"]))
+
+
+def _run(name: str, shape: Shape, setup: Setup, device: torch.device) -> dict[str, Any]:
+    """Checkpointing costs a peer time, so it gets it only if it does not fit without. Megatrain plans its own."""
+    if reason := CONTENDERS[name].obstacle(device, setup.precision):
+        return {"skipped": reason}
+    doing = f"Training with {CONTENDERS[name].label}"
+    result = _apart(doing, measure, name, shape, setup, False)
+    if result.get("error") == OUT_OF_DEVICE_MEMORY and name != "megatrain":
+        return _apart(f"{doing} and activation checkpointing", measure, name, shape, setup, True)
+    return result
+
+
+def _comparisons(report: dict[str, Any], lossy: bool) -> dict[str, Any]:
+    def ratios(peer: str) -> dict[str, float | None]:
+        ours, theirs = report.get("megatrain", {}), report.get(peer, {})
+        return {key: ours[key] / theirs[key] if ours.get(key) and theirs.get(key) else None for key in ROWS}
+
+    losses = {name: report[name]["losses"] for name in CONTENDERS if "losses" in report.get(name, {})}
+    return {
+        "ratios": ratios("plain"),
+        "peer_ratios": {name: ratios(name) for name in losses if name != "megatrain"},
+        "agreement": compare_losses(losses, report["precision"], lossy),
+    }
+
+
+def _save(report: dict[str, Any], path: str | None) -> None:
+    if path is not None:
+        try:
+            Path(path).write_text(json.dumps(report, indent=2))
+        except OSError as error:
+            raise ValueError(f"Cannot write {path!r}: {error.strerror}.") from None
 
 
 def _apart(doing: str, function: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
     context = multiprocessing.get_context("spawn")
     with Console(stderr=True).status(doing), ProcessPoolExecutor(1, mp_context=context) as process:
         try:
-            return process.submit(function, *arguments).result()
+            return process.submit(_in_child, function, *arguments).result()
         except BrokenProcessPool:
             return {"error": "the process died, most likely for lack of RAM"}
 
 
-def _print(report: dict[str, Any]) -> None:
-    console, runs = Console(highlight=False, markup=False), (report["megatrain"], report["plain"])
-    console.print(
-        f"{format_count(report['parameters'])} parameters ({report['depth']} layers of width {report['width']}), "
-        f"{report['batch_size']} x {report['length']} tokens a step, {report['precision']}, "
-        f"measured on {runs[0].get('device', report['accelerator'])}"
-    )
-    table = Table("", "megatrain", "plain Lightning", "ratio")
-    for key, (label, show) in _ROWS.items():
-        ratio = report["ratios"][key]
-        cells = ["-" if run.get(key) is None else show(run[key]) for run in runs]
-        table.add_row(label, *cells, "-" if ratio is None else f"{ratio:.2f}")
-    console.print(table)
-    for name in ("megatrain", "plain", "host_kernel"):
-        if "error" in report[name]:
-            console.print(Text(f"{name}: {report[name]['error']}"))
-    if "error" not in (kernel := report["host_kernel"]):
-        console.print(
-            f"Host AdamW on {kernel['threads']} threads: {kernel['megatrain_parameters_per_second'] / 1e6:,.0f}M "
-            f"parameters/s, {kernel['ratio']:.2f} times torch's fused AdamW with its casts "
-            f"({kernel['torch_fused_parameters_per_second'] / 1e6:,.0f}M/s)"
-        )
+def _in_child(function: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
+    os.dup2(2, 1)  # DeepSpeed and its compiler print, and standard output is for the report.
+    logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
+    try:
+        return function(*arguments)
+    except Exception as error:
+        return {"error": f"{type(error).__name__}: {error}".splitlines()[0], "traceback": traceback.format_exc()}

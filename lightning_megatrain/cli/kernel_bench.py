@@ -1,25 +1,33 @@
-"""Times the host kernel beside torch's fused AdamW with the casts that offloading needs around it."""
+"""Times the host kernel beside torch's fused AdamW and DeepSpeed's, with the casts that offloading needs."""
 
 import contextlib
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from ..memory.arena import HostMemory, Purpose
 from ..memory.workers import Workers
 from ..optim.adam_kernel import AdamScalars, adam_tasks
+from . import zero3
 
 _TENSOR = 2**22
 _REPEATS = 9
 
 
-def time_kernels(parameters: int) -> dict[str, float]:
-    """Both take a bf16 gradient, update fp32 weights and moments, and leave bf16 weights. They take turns."""
+def time_kernels(parameters: int, device_type: str, with_deepspeed: bool) -> dict[str, Any]:
+    """All take a bf16 gradient, update fp32 weights and moments, and leave bf16 weights. They take turns."""
     sizes = [min(parameters, _TENSOR)] * max(parameters // _TENSOR, 1)
-    with contextlib.closing(Workers()) as workers:
-        steps = {"megatrain": _ours(sizes, workers), "torch_fused": _torch_fused(sizes)}
+    result: dict[str, Any] = {"parameters": sum(sizes), "threads": torch.get_num_threads()}
+    with contextlib.ExitStack() as stack:
+        steps = {"megatrain": _ours(sizes, stack), "torch_fused": _torch_fused(sizes)}
+        if with_deepspeed:
+            try:
+                steps["deepspeed"] = _deepspeed(sum(sizes), device_type)
+            except Exception as error:
+                result["deepspeed_error"] = f"{type(error).__name__}: {error}"
         times: dict[str, list[float]] = {name: [] for name in steps}
         for _ in range(1 + _REPEATS):
             for name, step in steps.items():
@@ -27,14 +35,14 @@ def time_kernels(parameters: int) -> dict[str, float]:
                 step()
                 times[name].append(time.perf_counter() - start)
     rates = {name: sum(sizes) / statistics.median(taken[1:]) for name, taken in times.items()}
-    return {f"{name}_parameters_per_second": rate for name, rate in rates.items()} | {
-        "ratio": rates["megatrain"] / rates["torch_fused"],
-        "parameters": sum(sizes),
-        "threads": torch.get_num_threads(),
-    }
+    result["ratio"] = rates["megatrain"] / rates["torch_fused"]
+    if "deepspeed" in rates:
+        result["deepspeed_ratio"] = rates["megatrain"] / rates["deepspeed"]
+    return {f"{name}_parameters_per_second": rate for name, rate in rates.items()} | result
 
 
-def _ours(sizes: list[int], workers: Workers) -> Callable[[], object]:
+def _ours(sizes: list[int], stack: contextlib.ExitStack) -> Callable[[], object]:
+    workers = stack.enter_context(contextlib.closing(Workers()))
     memory = HostMemory(torch.device("cpu"), lambda: None)
     group = torch.optim.AdamW([torch.zeros(1)]).param_groups[0]
     dtypes = (torch.float32, torch.bfloat16, torch.float32, torch.float32)
@@ -58,5 +66,24 @@ def _torch_fused(sizes: list[int]) -> Callable[[], object]:
         torch._foreach_copy_(wide, narrow)
         optimizer.step()
         torch._foreach_copy_(narrow, weights)
+
+    return step
+
+
+def _deepspeed(size: int, device_type: str) -> Callable[[], object]:
+    """One flat tensor, as ZeRO holds it. Where its kernel can write the bf16 weights in the same pass, it does."""
+    weight = torch.randn(size)
+    narrow, wide = weight.bfloat16(), torch.zeros_like(weight)
+    weight.grad = wide
+    optimizer = zero3.cpu_adam([weight], device_type, {"weight_decay": 0.01})
+    writes_bf16 = hasattr(optimizer, "copy_supported") and optimizer.copy_supported()
+
+    def step() -> None:
+        wide.copy_(narrow)
+        if writes_bf16:
+            optimizer.step(bf16_copy=(size, lambda _, start, count: narrow[start : start + count], lambda *_: None))
+        else:
+            optimizer.step()
+            narrow.copy_(weight)
 
     return step

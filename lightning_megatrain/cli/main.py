@@ -4,9 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from ..memory.sizes import format_count, format_size, parse_count
+from ..memory.sizes import format_count, format_size, parse_count, parse_size
 from ..memory.system import available_host_bytes
-from .bench import bench
+from .bench import CHOICES, bench
+from .llama import NAMED_SHAPES, Shape
 
 
 def _count(text: str) -> int:
@@ -19,30 +20,50 @@ def _count(text: str) -> int:
     return count
 
 
-def _model_size(text: str) -> int:
-    count, available = _count(text), available_host_bytes()
+def _model(text: str) -> Shape:
+    named = NAMED_SHAPES.get(text.lower())
+    count, available = named.parameters() if named else _count(text), available_host_bytes()
     if 4 * count > available:
         raise argparse.ArgumentTypeError(
             f"{format_count(count)} parameters need over {format_size(4 * count)} of RAM, and "
             f"{format_size(available)} is free"
         )
-    return count
+    return named or Shape.of(count)
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{error} such as 24GB") from None
+
+
+def _contenders(text: str) -> list[str]:
+    names = [name.strip().lower() for name in text.split(",")]
+    if unknown := [name for name in names if name not in CHOICES]:
+        raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(CHOICES)}")
+    return names
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="megatrain", description="Train a model that does not fit the GPU.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    about = "Train a random Llama-shaped model with megatrain and with plain Lightning, and compare them."
+    about = "Train a random Llama-shaped model with megatrain, plain Lightning, FSDP2 and DeepSpeed, and compare them."
     command = commands.add_parser("bench", help=about, description=about)
     command.set_defaults(run=bench)
     add = command.add_argument
-    add("--params", type=_model_size, default="100M", help="the model's size, such as 7B (default: 100M)")
-    add("--batch-size", type=_count, default=2, help="sequences in a step (default: 2)")
+    add("--params", type=_model, default="100M", help="the model's size, such as 7B, or llama3-8b (default: 100M)")
+    add("--batch-size", type=_count, default=2, help="sequences in a micro-batch (default: 2)")
+    add("--accumulate", type=_count, default=1, metavar="N", help="micro-batches in a step (default: 1)")
     add("--length", type=_count, default=256, help="tokens in a sequence (default: 256)")
     add("--steps", type=_count, default=5, help="timed steps, after two to warm up (default: 5)")
     add("--accelerator", default="auto", help="a Lightning accelerator's name or class path (default: auto)")
     add("--precision", help="as for the Trainer (default: the fastest that the device has)")
     add("--config", metavar="FILE", help="a YAML file of megatrain settings")
+    add("--device-memory", type=_size, metavar="SIZE", help="cap every contender's device memory, such as 24GB")
+    names = ",".join(CHOICES)
+    add("--contenders", type=_contenders, default=names, metavar="NAMES", help=f"what to run (default: {names})")
+    add("--save", metavar="FILE", help="write the JSON here after each contender")
     add("--json", action="store_true", help="print JSON instead of a table")
     return parser
 

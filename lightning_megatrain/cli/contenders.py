@@ -1,0 +1,44 @@
+"""Who takes part in the benchmark."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from ..plugins.trial import Job, train_plain, train_streamed
+from . import fsdp2, process_group, zero3
+from .llama import Llama, checkpoint_layers
+
+
+@dataclass(frozen=True)
+class Contender:
+    label: str
+    train: Callable[[Llama, Job], None]
+    obstacle: Callable[[torch.device, str], str | None] = lambda device, precision: None
+    """Why it cannot run, if it cannot."""
+    distributed: bool = False
+
+    def environment(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
+        return process_group.one_rank(device) if self.distributed else contextlib.nullcontext()
+
+
+def _train_plain(model: Llama, job: Job) -> None:
+    if job.checkpointing:
+        checkpoint_layers(model)
+    train_plain(model, job)
+
+
+CONTENDERS = {
+    "megatrain": Contender("megatrain", train_streamed),
+    "plain": Contender("plain Lightning", _train_plain),
+    "fsdp2": Contender("FSDP2 offload", fsdp2.train, process_group.obstacle, distributed=True),
+    "deepspeed": Contender("ZeRO-3 offload", zero3.train, zero3.obstacle, distributed=True),
+    "reflow": Contender(
+        "ZeRO-3 Reflow",
+        functools.partial(zero3.train, reflow=True),
+        functools.partial(zero3.obstacle, reflow=True),
+        distributed=True,
+    ),
+}

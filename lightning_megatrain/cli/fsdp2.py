@@ -1,0 +1,46 @@
+"""The benchmark's training loop under FSDP2 with CPU offload."""
+
+import itertools
+from typing import Any
+
+import torch
+
+from ..plugins.trial import Job
+from .llama import Llama, checkpoint_layers
+from .process_group import PARAMETER_DTYPES
+
+
+def train(model: Llama, job: Job) -> None:
+    if job.checkpointing:
+        checkpoint_layers(model)
+    _shard(model, job)
+    optimizer = torch.optim.AdamW(model.parameters(), **job.adamw, fused=True)
+    # The scale stays on the host, where the gradients are unscaled.
+    scaler = torch.amp.GradScaler("cpu", enabled=job.setup.precision == "16-mixed")
+    for count, tokens in enumerate(job.batches, 1):
+        loss = model(tokens.to(job.device, non_blocking=True)) / job.setup.accumulate
+        (loss * scaler.scale(torch.ones(()))).backward()
+        if count % job.setup.accumulate == 0:
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        job.record(loss)
+
+
+def _shard(model: Llama, job: Job) -> None:
+    # Some builds of torch have no torch.distributed.
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+
+    options: dict[str, Any] = {
+        "mesh": init_device_mesh(job.device.type, (1,)),
+        "mp_policy": MixedPrecisionPolicy(PARAMETER_DTYPES[job.setup.precision], cast_forward_inputs=False),
+        "offload_policy": CPUOffloadPolicy(pin_memory=job.device.type != "cpu"),
+    }
+    # Backward starts with the head, so it stays on the device. Backward prefetches by itself.
+    units: list[Any] = [model.embedding, *model.layers, model.head]
+    for unit in units:
+        fully_shard(unit, reshard_after_forward=unit is not model.head, **options)
+    fully_shard(model, **options)
+    for unit, following in itertools.pairwise(units):
+        unit.set_modules_to_forward_prefetch([following])
