@@ -5,7 +5,7 @@ VENV ?= .venv
 OLDEST ?= .venv-oldest
 ARGS ?=
 
-.PHONY: demo test test-oldest lint benchmark
+.PHONY: demo test test-oldest lint benchmark gpu-check
 
 demo: $(VENV)/installed
 	$(VENV)/bin/python examples/finetune_smollm2.py $(ARGS)
@@ -24,6 +24,10 @@ lint: $(VENV)/installed
 # make benchmark NAME=smollm2 runs tests/benchmarks/smollm2.py.
 benchmark: $(VENV)/installed
 	PYTHONPATH=.:tests $(VENV)/bin/python tests/benchmarks/$(NAME).py $(ARGS)
+
+# Installs nothing: it uses the virtual environment if there is one, and otherwise PYTHON.
+gpu-check:
+	@PYTHONPATH=tests$${PYTHONPATH:+:$$PYTHONPATH} $(or $(wildcard $(VENV)/bin/python),$(PYTHON)) -m gpu_check $(ARGS)
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,101 @@
+"""Chooses the stages for this machine, and runs them in turn."""
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from . import report
+from .stage import ROOT, run
+
+GIB = 2**30
+BENCH = "import sys; from lightning_megatrain.cli.main import main; sys.exit(main())"
+# The share of the time by which each stage ends. What one does not use goes to the next.
+TESTS_END, BENCH_END = 0.4, 0.82
+LEAST_FOR_COMPILE = 45
+
+
+def parse(argv):
+    parser = argparse.ArgumentParser(prog="gpu-check", description="Test and benchmark on this machine's GPU.")
+    add = parser.add_argument
+    add("--device", choices=["cuda", "sim"], default="cuda", help="sim rehearses on the simulated device")
+    add("--report", type=Path, default=ROOT / "gpu-check.md", help="where to write it (default: gpu-check.md)")
+    add("--seconds", type=float, default=570, help="the time for all stages together (default: 570)")
+    add("--tests", nargs="+", default=[], metavar="PATH", help="run only these tests")
+    add("--params", help="the benchmark's model (default: chosen from the GPU's memory and the free RAM)")
+    return parser.parse_args(argv)
+
+
+def bench_flags(machine, params=None):
+    """The peers take up to 32 bytes of RAM a parameter, and training in place needs more than the GPU has."""
+    if machine["device"] == "simulated":
+        return ["--accelerator", "simdevice.accelerator.SimAccelerator", "--params", params or "2M", "--length", 32]
+    memory = machine["device_free"]
+    count = min(machine["ram_free"] // 32, memory // 14, 8 * 10**9)
+    batch, accumulate = (8, 1) if memory > 36 * GIB else (4, 1) if memory > 9 * GIB else (1, 4)
+    model = ["--accelerator", "cuda", "--params", params or f"{max(count // 10**6, 1)}M"]
+    return [*model, "--length", 2048, "--batch-size", batch, "--accumulate", accumulate, "--steps", 3]
+
+
+def pytest_command(machine, arguments, outcomes):
+    command = [sys.executable, "-m", "pytest", "--device", arguments.device, "-q", "--tb=short"]
+    command += ["-p", "gpu_check.outcomes", f"--outcomes={outcomes}", "--continue-on-collection-errors"]
+    # These install the package and run this check.
+    command += ["--ignore=tests/test_package.py", "--ignore=tests/cli/test_gpu_check.py"]
+    workers = min(machine["cores"], machine["ram_free"] // (3 * GIB), machine["device_free"] // (2 * GIB), 16)
+    if machine["versions"]["pytest-xdist"] and workers > 1:
+        command += ["-n", workers]
+    return command + arguments.tests
+
+
+def stages(machine, arguments, start, folder):
+    """Yields each stage's section of the report, and whether the stage found nothing wrong."""
+    outcomes = folder / "outcomes.jsonl"
+    stage = run(pytest_command(machine, arguments, outcomes), start + TESTS_END * arguments.seconds)
+    yield report.tests(stage, outcomes)
+
+    def bench(title, deadline, *flags):
+        results = folder / f"{title}.json"
+        command = [sys.executable, "-c", BENCH, "bench", *bench_flags(machine, arguments.params), *flags]
+        stage = run([*command, "--save", results], deadline, OMP_NUM_THREADS=str(machine["threads"]))
+        return report.bench(title, stage, results)
+
+    yield bench("Benchmark", start + BENCH_END * arguments.seconds)
+    title, end, config = "Benchmark with compile", start + arguments.seconds, folder / "compile.yaml"
+    if end - time.monotonic() < LEAST_FOR_COMPILE:
+        yield f"## {title}\n\nNot started: under {LEAST_FOR_COMPILE} s were left.", True
+    else:
+        config.write_text("compile: true\n")
+        yield bench(title, end, "--config", config, "--contenders", "megatrain")
+
+
+def main(argv=None):
+    arguments, start = parse(argv), time.monotonic()
+    probe = run([sys.executable, "-m", "gpu_check.machine", arguments.device], start + arguments.seconds)
+    if probe.code != 0:
+        reason = "the machine did not answer in time" if probe.code is None else probe.output.strip()
+        print(f"gpu-check: {reason.rpartition(chr(10))[2]}", file=sys.stderr)
+        return 2
+    machine = json.loads(next(line for line in probe.output.splitlines() if line.startswith('{"device"')))
+    sections, sound = [report.heading(machine)], True
+
+    def write(ending):
+        arguments.report.write_text("\n\n".join([*sections, ending]) + "\n", encoding="utf-8")
+
+    unfinished = "The check was stopped here."
+    try:
+        write(unfinished)
+    except OSError as error:
+        print(f"gpu-check: cannot write {arguments.report}: {error.strerror}", file=sys.stderr)
+        return 2
+    with tempfile.TemporaryDirectory() as folder:
+        for section, passed in stages(machine, arguments, start, Path(folder)):
+            sections.append(section)
+            sound &= passed
+            write(unfinished)
+            print(": ".join(section.removeprefix("## ").split("\n\n")[:2]), flush=True)
+    write(f"{'Nothing' if sound else 'Something'} failed. The check took {time.monotonic() - start:.0f} s.")
+    print(f"The report is in {arguments.report}")
+    return int(not sound)
