@@ -42,13 +42,13 @@ def _table(report: dict[str, Any], runs: dict[str, Any]) -> Table:
     def cell(value: Any, show: Callable[[Any], str]) -> str:
         return "-" if value is None else show(value)
 
-    table = Table("", *(CONTENDERS[name].label for name in runs))
+    table = Table("", *(CONTENDERS[name].label for name in runs), padding=(0, 1 if len(runs) < 5 else 0))
     for key, (label, show) in ROWS.items():
         table.add_row(label, *("error" if "error" in run else cell(run[key], show) for run in runs.values()))
     speeds = (report["peer_ratios"].get(name, {}).get("tokens_per_second") for name in runs)
-    table.add_row("megatrain's speed over it", *(cell(ratio, "{:.2f}".format) for ratio in speeds))
+    table.add_row("megatrain speed-up", *(cell(ratio, "{:.2f}".format) for ratio in speeds))
     used = (None if name == "megatrain" else run.get("activation_checkpointing") for name, run in runs.items())
-    table.add_row("activation checkpointing", *(cell(flag, lambda on: "yes" if on else "no") for flag in used))
+    table.add_row("checkpointing", *(cell(flag, lambda on: "yes" if on else "no") for flag in used))
     return table
 
 

@@ -27,7 +27,9 @@ def obstacle(device: torch.device, precision: str, reflow: bool = False) -> str 
         return reason
     if reflow and not (Path(str(spec.origin)).parent / "runtime" / "reflow").is_dir():
         return "this version of DeepSpeed has no Reflow"
-    return "needs a 16-bit precision" if reflow and precision == "32-true" else None
+    if reflow and (device.type != "cuda" or precision == "32-true"):
+        return "needs CUDA and a 16-bit precision"
+    return None
 
 
 def _load(device_type: str) -> Any:
