@@ -1,7 +1,10 @@
 """Chooses the stages for this machine, and runs them in turn."""
 
 import argparse
+import contextlib
 import json
+import os
+import shutil
 import sys
 import tempfile
 import time
@@ -50,16 +53,28 @@ def pytest_command(machine, arguments, outcomes):
     return command + arguments.tests
 
 
+def private_builds(folder):
+    """A copy of torch's built extensions. A build that is cut off leaves a lock, on which later ones wait for ever."""
+    built = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or Path.home() / ".cache" / "torch_extensions")
+    with contextlib.suppress(OSError):
+        shutil.copytree(built, folder / "builds", ignore=shutil.ignore_patterns("lock"))
+    return str(folder / "builds")
+
+
 def stages(machine, arguments, start, folder):
     """Yields each stage's section of the report, and whether the stage found nothing wrong."""
     outcomes = folder / "outcomes.jsonl"
     stage = run(pytest_command(machine, arguments, outcomes), start + TESTS_END * arguments.seconds)
     yield report.tests(stage, outcomes)
 
+    variables = {"OMP_NUM_THREADS": str(machine["threads"])}
+    if machine["versions"]["deepspeed"]:
+        variables["TORCH_EXTENSIONS_DIR"] = private_builds(folder)
+
     def bench(title, deadline, *flags):
         results = folder / f"{title}.json"
         command = [sys.executable, "-c", BENCH, "bench", *bench_flags(machine, arguments.params), *flags]
-        stage = run([*command, "--save", results], deadline, OMP_NUM_THREADS=str(machine["threads"]))
+        stage = run([*command, "--save", results], deadline, **variables)
         return report.bench(title, stage, results)
 
     yield bench("Benchmark", start + BENCH_END * arguments.seconds)

@@ -98,6 +98,10 @@ def bench(title, stage, path):
         parts.append(f"{results['parameters']:,} parameters, {tokens:,} tokens a step, {results['precision']}.")
         columns = ("Contender", "Tokens/s", "Peak device memory", "Host bytes per parameter", "Last loss", "Notes")
         parts.append(table(columns, *(row(name, results) for name in results["contenders"] if name != "host_kernel")))
+        if "ratio" in (kernel := results.get("host_kernel", {})):
+            suffix = "_parameters_per_second"
+            rates = [f"{key.removesuffix(suffix)} {rate / 1e6:,.0f}M" for key, rate in kernel.items() if suffix in key]
+            parts.append(f"Host AdamW on {kernel['threads']} threads, in parameters/s: {', '.join(rates)}.")
         parts.append(f"<details><summary>All figures</summary>\n\n````json\n{lines(results)}\n````\n\n</details>")
     if stage.code != 0 and stage.output.strip():
         parts += ["### Output", tail(stage.output)]
