@@ -31,6 +31,7 @@ _CHOICES = {
     "gradients": ("keep", "fold"),
     "link": ("native", "int8", "int4"),
 }
+_SWITCHES = {"false": False, "true": True, "no": False, "yes": True, "off": False, "on": True, "0": False, "1": True}
 _ENVIRONMENT_VARIABLE = "MEGATRAIN_CONFIG"
 _LARGEST_FILE = 2**20
 _SMALLEST_BUDGET = 1024
@@ -53,6 +54,7 @@ class MegaTrainConfig:
         state: How their optimizer state is: ``"native"``, ``"int8"`` or ``"int4"``.
         gradients: ``"fold"`` adds each gradient into the optimizer's state as it arrives, and keeps no buffer.
         link: How gradients and updates travel: ``"native"``, ``"int8"`` or ``"int4"``.
+        compile: Whether the model's repeated layers run through ``torch.compile``.
     """
 
     device_memory: int | str = AUTO
@@ -66,12 +68,14 @@ class MegaTrainConfig:
     state: str = "native"
     gradients: str = "keep"
     link: str = "native"
+    compile: bool = False
 
     def __post_init__(self) -> None:
         self.device_memory = _size("device_memory", self.device_memory)
         self.host_memory = _size("host_memory", self.host_memory)
         self.blocks = _patterns(self.blocks)
         self.resident_blocks = _count("resident_blocks", self.resident_blocks)
+        self.compile = _SWITCHES[_choice("compile", self.compile, _SWITCHES)]
         for name, choices in _CHOICES.items():
             setattr(self, name, _choice(name, getattr(self, name), choices))
 

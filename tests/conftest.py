@@ -31,7 +31,7 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.path.parent.name in ("engine", "unchanged") and not item.get_closest_marker("threads"):
+        if item.path.parent.name in ("engine", "unchanged"):
             item.add_marker("latest_host")
     absent = {"sim": [], "cuda": ["simulated"], "cpu": ["simulated", "streaming"]}[config.getoption("--device")]
     if not config.getoption("--thorough") and config.getoption("--device") != "cpu":
@@ -50,7 +50,8 @@ def fresh_device(request):
     import harness
 
     harness.reset_device()
-    with harness.latest_host() if request.node.get_closest_marker("latest_host") else contextlib.nullcontext():
+    is_late = request.node.get_closest_marker("latest_host") and not request.node.get_closest_marker("threads")
+    with harness.latest_host() if is_late else contextlib.nullcontext():
         yield
     harness.synchronize()  # Raises a race that was found while freeing memory.
 

@@ -70,6 +70,7 @@ SHAPES = {
     "14B": Shape(5120, 13824, 48, 152064, 5),
 }
 LENGTH = 2048
+SPARE_RAM = 16 * GIB
 
 _SIZES = {  # With the power of the scale that divides each.
     "engine.logits._FEWEST_CLASSES": 1,
@@ -105,7 +106,9 @@ def _task(shape, scale, tokens, batches):
         tie_word_embeddings=False,
     )
     length = min(LENGTH, tokens)
-    ids = torch.randint(config.vocab_size, (batches, round(tokens / length), round(tokens / round(tokens / length) / scale)))
+    ids = torch.randint(
+        config.vocab_size, (batches, round(tokens / length), round(tokens / round(tokens / length) / scale))
+    )
     return _Quiet(transformers.LlamaForCausalLM(config), [dict(input_ids=each, labels=each) for each in ids])
 
 
@@ -167,7 +170,10 @@ def simulate(card, shape, tokens, *, micro_batches=1, scale=32, steps=4, traces=
         flops_per_second=hardware.flops,
         launch_seconds=card.launch_seconds,
     )
-    last, settings = _LastStep(hardware, traces), dict(activations="auto", resident_blocks="auto") | (settings or {})
+    last, settings = _LastStep(hardware, traces), harness.AUTO | (settings or {})
+    # RAM for the state, and for some activations. This machine's own would hold them all.
+    state = {"lean": 3.5}.get(settings.get("preset"), 14.5 + 4 * (micro_batches > 1)) * shape.parameters
+    settings.setdefault("host_memory", int((state + SPARE_RAM) / scale**2))
     options |= dict(precision="bf16-mixed", accumulate_grad_batches=micro_batches, max_steps=steps, callbacks=[last])
     with contextlib.ExitStack() as stack:
         for name, power in _SIZES.items():

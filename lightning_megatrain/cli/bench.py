@@ -43,6 +43,9 @@ def bench(arguments: argparse.Namespace) -> int:
     report = {"parameters": shape.parameters(), **dataclasses.asdict(shape), **dataclasses.asdict(setup)}
     chosen = [name for name in CHOICES if name in arguments.contenders]
     report |= {"adamw": adamw_settings(shape), "contenders": chosen}
+    if setup.trace is not None and "megatrain" not in chosen:
+        raise ValueError("--trace records megatrain, so --contenders must include it.")
+    _save({"traceEvents": []}, setup.trace)
     _save(report, arguments.save)
     for name in chosen:
         if name in CONTENDERS:

@@ -64,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     names = ",".join(CHOICES)
     add("--contenders", type=_contenders, default=names, metavar="NAMES", help=f"what to run (default: {names})")
     add("--save", metavar="FILE", help="write the JSON here after each contender")
+    add("--trace", metavar="FILE", help="write a timeline of megatrain's last two steps, as JSON for Perfetto")
     add("--json", action="store_true", help="print JSON instead of a table")
     return parser
 

@@ -2,8 +2,10 @@
 
 import gc
 import itertools
+import json
 import statistics
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,11 +13,13 @@ from torch import Tensor
 
 from ..memory import cuda
 from ..memory.system import peak_resident_bytes, resident_bytes, return_freed_memory
+from ..memory.timeline import Timeline
 from ..plugins.trial import Job, Setup, resolve
 from .contenders import CONTENDERS
 from .llama import Shape, seeded_llama, seeded_tokens
 
 WARM_UP_STEPS = 2
+_TRACED_STEPS = 2
 OUT_OF_DEVICE_MEMORY = "out of device memory"
 _WARM_UP_SHAPE = Shape(64, 2, 64, 64)
 
@@ -49,8 +53,22 @@ def adamw_settings(shape: Shape) -> dict[str, Any]:
 def train(name: str, shape: Shape, setup: Setup, device: torch.device, checkpointing: bool) -> Steps:
     steps, count = Steps(setup.accumulate), (WARM_UP_STEPS + setup.steps) * setup.accumulate
     batches = seeded_tokens(shape.vocabulary, count, setup.batch_size, setup.length)
-    job = Job(setup, device, batches, adamw_settings(shape), checkpointing, steps.record)
+    timelines: list[Timeline] = []
+    traces: list[dict[str, Any]] = []
+
+    def record(share: Tensor) -> None:
+        steps.record(share)
+        left = WARM_UP_STEPS + setup.steps - len(steps.losses)
+        if setup.trace is not None and name == "megatrain":
+            if left <= _TRACED_STEPS and not timelines:
+                timelines.append(Timeline(device))
+            if left == 0:
+                traces.append(timelines[0].close())
+
+    job = Job(setup, device, batches, adamw_settings(shape), checkpointing, record)
     CONTENDERS[name].train(seeded_llama(shape), job)
+    if setup.trace is not None and timelines:
+        Path(setup.trace).write_text(json.dumps(traces[0]))
     return steps
 
 

@@ -53,6 +53,10 @@ class Activations:
         self.is_inside_layer = False
 
     @property
+    def in_step(self) -> bool:
+        return self._between is not None
+
+    @property
     def is_checkpointed(self) -> bool:
         return self._foreign_hooks() is not None
 
@@ -141,9 +145,11 @@ class Activations:
         if usage is not None:
             # Of a KV cache, the earlier layers' tensors have been evicted, and are not found here.
             usage.saved += recorder.held_bytes(group[0] for group in left_behind(arguments, self._device))
+        attention = recorder.tape.attention_flops() if usage and recorder.tape else 0
         self._closer.close(block, recorder, arguments, outputs)
         if usage is not None:
             usage.inputs += recorder.offloaded
+            usage.attention_flops += attention
             usage.note_replay(each.key for each in recorder.replay_inputs)
 
     def _mode_for(self, block: Block, wanted: str, compiled: bool) -> str:

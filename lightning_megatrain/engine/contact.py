@@ -13,7 +13,7 @@ truth.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -62,8 +62,12 @@ class Contact:
             self.in_step = outer
 
     @contextlib.contextmanager
-    def swapped_in(self, module: nn.Module) -> Iterator[None]:
-        """Put device copies into a compiled or scripted module, whose ops never come here."""
+    def swapped_in(self, module: nn.Module, mirrored: Collection[int] = ()) -> Iterator[None]:
+        """Put device copies into a compiled or scripted module, whose ops never come here.
+
+        The parameters whose ids are ``mirrored`` come in autocast's dtype.
+        """
+        cast = torch.get_autocast_dtype(self.device.type)
         slots: list[tuple[dict[str, Any], str, Any]] = [
             (owner._parameters, name, parameter)
             for owner in module.modules()
@@ -73,7 +77,7 @@ class Contact:
         try:
             with as_host():
                 for parameters, name, parameter in slots:
-                    parameters[name] = self.bring(parameter)
+                    parameters[name] = self.bring(parameter, cast if id(parameter) in mirrored else None)
             yield
         finally:
             for parameters, name, parameter in slots:
@@ -102,6 +106,8 @@ class Contact:
     def route(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         role = role_of(function)
         if role is Role.FACT:
+            if self._activations.block is not None and name_of(function) == "dtype":
+                self._activations.block.asked_dtype.add(id(args[0]))
             with as_host():
                 return function(*args, **kwargs)
         tensors = list(tensors_in((args, kwargs)))
@@ -145,9 +151,15 @@ class Contact:
                 self.note_detours(tensors_in((args, kwargs)))
             if torch.is_grad_enabled():  # The mode moves operands below autograd, which must see these move.
                 args, kwargs = map_tensors(lambda t: t.cpu() if t.requires_grad else t, (args, kwargs))
-            with OnHost(self.weights):
+            with OnHost(self.weights) as mode:
                 result = function(*args, **kwargs)
+            if mode.has_written:
+                self.note_write()
             return self._disguise(result, list(tensors_in((args, kwargs))))
+
+    def note_write(self) -> None:
+        if self._activations.block is not None:
+            self._activations.block.writes_weights = True
 
     def note_detours(self, hosts: Iterable[Tensor]) -> None:
         """A backward may come back to these weights, or add to their gradients, without the engine's knowledge."""
@@ -225,6 +237,8 @@ class Contact:
             copy = self._upload(source)
             if differentiable:
                 copy = use(weight.parameter, [copy], source, self._receiver, [])
+        if block is not None:
+            block.fetched.append(source)
         uses[source] = None if source.is_mirror else copy
         return copy
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,9 +17,10 @@ from ..memory.workers import Workers
 from ..planning.plan import Plan
 from .activations import Activations
 from .blocks import Block
+from .compiled import Compiler
 from .contact import Contact
 from .custom_functions import intercepted
-from .forward import watched
+from .forward import Forward, watched
 from .governor import Governor
 from .host_tensor import HostTensor
 from .logits import DeferringHead
@@ -52,6 +53,7 @@ class Engine:
         self.weights: Weights | None = None
         self._contact: Contact | None = None
         self._module: nn.Module | None = None
+        self._compiler: Compiler | None = None
         self.governor: Governor | None = None
         if unified:
             self.memory = HostMemory(device, lambda: None)
@@ -74,7 +76,9 @@ class Engine:
         self._module = module
         self.place(module, to_pack)
         self._take_back_leftovers()
-        if self.weights is None and self._plan.activations != "recompute":
+        if self._plan.compiles:
+            self._compiler = Compiler(self.device, blocks, streams=self.weights is not None)
+        elif self.weights is None and self._plan.activations != "recompute":
             return
         # Backward runs on the calling thread, so the engine needs no locks and an error or Ctrl-C ends it at once.
         self._exit.enter_context(torch.autograd.set_multithreading_enabled(False))
@@ -147,6 +151,8 @@ class Engine:
         if self._backward_is_running:  # The last one raised.
             self._end_backward()
         contact = self._contact
+        if self._compiler is not None:
+            self._compiler.begin_step()
         if self.governor is not None:
             with as_host():
                 self.governor.begin_step(counts, trains)
@@ -157,21 +163,30 @@ class Engine:
                 self._prefetcher.end_forward()
 
     @contextlib.contextmanager
-    def _run(self, block: Block, arguments: Sequence[Any], compiled: bool) -> Iterator[list[Any]]:
-        if not self.is_open or self._activations.is_inside_block:
-            yield []
+    def _run(
+        self, block: Block, forward: Forward, arguments: Sequence[Any], opaque: bool
+    ) -> Iterator[tuple[Forward, list[Any]]]:
+        activations = self._activations
+        if not self.is_open or activations.is_inside_block:
+            yield forward, []
             return
-        with (
-            self._activations.planned(block, arguments) as wanted,
-            self._activations.run(block, arguments, wanted, compiled) as outputs,
-            self._around(block, compiled),
-        ):
-            yield outputs
+        with activations.planned(block, arguments) as wanted:
+            compiler = self._compiler if not opaque and (activations.in_step or in_backward()) else None
+            mirrored: Collection[int] = ()
+            if compiler and compiler.takes(block, self.governor is not None and self.governor.is_measuring):
+                recomputes = wanted == "recompute" and not activations.is_checkpointed and not in_backward()
+                forward, opaque = compiler.function(block, recomputes, forward), True
+                mirrored = compiler.mirrored(block) if self._contact else ()
+            with activations.run(block, arguments, wanted, opaque) as outputs, self._around(block, opaque, mirrored):
+                yield forward, outputs
+                if compiler and not opaque and activations.block is not None:
+                    compiler.learn(block, activations.block)
 
-    def _around(self, block: Block, compiled: bool) -> contextlib.AbstractContextManager[object]:
+    def _around(self, block: Block, opaque: bool, mirrored: Collection[int]) -> contextlib.AbstractContextManager[Any]:
         if self._contact is not None:
-            return self._contact.swapped_in(block.module) if compiled else contextlib.nullcontext()
-        defers = type(block.module) is nn.Linear and not compiled and not self._activations.is_checkpointed
+            return self._contact.swapped_in(block.module, mirrored) if opaque else contextlib.nullcontext()
+        is_alone = not opaque and not self._activations.is_checkpointed and self._plan.activations == "recompute"
+        defers = is_alone and self._activations.in_step and type(block.module) is nn.Linear
         return DeferringHead() if defers else contextlib.nullcontext()
 
     def _notice_function(self, function: type) -> None:

@@ -14,7 +14,10 @@ import torch
 from .blocks import Block
 from .modes import under_compile
 
-Run = Callable[[Block, Sequence[Any], bool], contextlib.AbstractContextManager[list[Any]]]
+Forward = Callable[..., Any]
+Run = Callable[[Block, Forward, Sequence[Any], bool], contextlib.AbstractContextManager[tuple[Forward, list[Any]]]]
+"""Is given a block, its forward, the arguments and whether the user compiles it. Gives what to call, and a list for the
+output."""
 
 _REASON = "megatrain streams each block by itself. Compile the blocks one by one, or leave out fullgraph=True."
 
@@ -25,9 +28,9 @@ class _Watched:
 
     @torch.compiler.disable(recursive=False, reason=_REASON)
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        stack, outputs = self._enter((*args, *kwargs.values()), under_compile())
+        stack, (forward, outputs) = self._enter((*args, *kwargs.values()), under_compile())
         try:
-            outputs.append(self.__wrapped__(*args, **kwargs))
+            outputs.append(forward(*args, **kwargs))
         except BaseException as error:
             self._exit(stack, error)
             raise
@@ -35,8 +38,8 @@ class _Watched:
         return outputs.pop()
 
     @torch.compiler.disable
-    def _enter(self, arguments: Sequence[Any], compiled: bool) -> tuple[Any, list[Any]]:
-        context = self._run(self._block, arguments, compiled or self._compiled)
+    def _enter(self, arguments: Sequence[Any], compiled: bool) -> tuple[Any, tuple[Forward, list[Any]]]:
+        context = self._run(self._block, self.__wrapped__, arguments, compiled or self._compiled)
         return context, context.__enter__()
 
     @torch.compiler.disable

@@ -13,6 +13,7 @@ from .packed import Packed
 from .prefetch import Fetchable
 from .replay import Made
 from .saved import Replay, Saved
+from .source import Source
 from .stash import Stash, Stashes, View, is_describable
 from .tape import Tape
 
@@ -83,6 +84,10 @@ class Recorder:
         """The custom autograd functions that ran."""
         self.uses: dict[Any, Tensor | None] = {}
         """The weights that the block has used, so that further uses share one gradient."""
+        self.fetched: list[Source] = []
+        self.asked_dtype: set[int] = set()
+        """The ids of the weights whose dtype the block has read."""
+        self.writes_weights = False
         self.replay_inputs: Sequence[Fetchable] = ()
         self.offloaded = 0
 

@@ -20,7 +20,7 @@ from ..memory import cuda
 from ..planning.cost import KEEP, OFFLOAD, RECOMPUTE, Hardware, Placement, UpdateCost, Workload
 from ..planning.plan import Plan
 from ..planning.probe import probe
-from ..planning.search import best_placement
+from ..planning.search import best_placement, travelling_bytes
 from .blocks import Block
 from .frame import Frame, Recorder
 from .modes import off_tape
@@ -56,7 +56,7 @@ class Governor:
         """The number of updates when measuring began."""
         self._peak = self._slack = 0
         self._growth = self._survived = 0.0
-        self._placements: dict[float, tuple[dict[Block | None, str], list[Weight], int]] = {}
+        self._placements: dict[float, tuple[dict[Block | None, str], list[Weight], int, int]] = {}
         self._level: float | None = None
         """Of the placement in force. None is the leanest."""
         self._is_lean = True
@@ -180,9 +180,11 @@ class Governor:
             placement, usages = self.placement(level), list(self._usages.values())
             resident = [source.weight for index in sorted(placement.resident) for source in usages[index].flops]
             modes = dict(zip(self._usages, placement.activations, strict=True))
-            self._placements[level] = modes, resident, placement.ahead
-            self.on_plan(self.workload(level), placement)
-        self._level, (self._modes, resident, self._prefetcher.ahead) = level, self._placements[level]
+            workload = self.workload(level)
+            self._placements[level] = modes, resident, placement.ahead, travelling_bytes(workload, placement)
+            self.on_plan(workload, placement)
+        self._level, prefetcher = level, self._prefetcher
+        self._modes, resident, prefetcher.ahead, prefetcher.stashes_ahead = self._placements[level]
         self._set_resident(resident)
 
     def _set_resident(self, weights: list[Weight]) -> None:
@@ -210,7 +212,8 @@ class Governor:
 
     def _go_lean(self, enough: int = -1) -> None:
         """Kept activations leave, the oldest first, until no more than ``enough`` is in use."""
-        self._is_lean, self._level, self._modes, self._prefetcher.ahead = True, None, {}, self._plan.window
+        self._is_lean, self._level, self._modes = True, None, {}
+        self._prefetcher.ahead, self._prefetcher.stashes_ahead = self._plan.window, 0
         self._set_resident([])
         while self._kept and cuda.allocated_bytes(self._device) > enough:
             if frame := self._kept.pop(0)():

@@ -20,6 +20,7 @@ class OnHost(TorchDispatchMode):
     def __init__(self, weights: Weights) -> None:
         super().__init__()
         self._weights = weights
+        self.has_written = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -28,6 +29,7 @@ class OnHost(TorchDispatchMode):
         for tensor in written:
             if tensor.is_cpu and (weight := self._weights.behind(tensor)):
                 weight.before_write()
+                self.has_written = True
         if op is torch.ops.aten.copy_.default:  # Never ``non_blocking``: no stream orders the host's next read.
             return op(*args[:2])
         if facts.is_view or _names_device(kwargs):

@@ -167,13 +167,19 @@ def defer(hidden: Tensor, weight: Tensor, bias: Tensor | None, make_room: Callab
     hidden, weight, bias = cast(hidden, copy=True), cast(weight), None if bias is None else cast(bias)
     if hidden.device != weight.device or any(t.dtype is not weight.dtype for t in tensors_in([hidden, bias])):
         return F.linear(hidden, weight, bias)
-    family = _Family(make_room, torch._C._autograd._top_saved_tensors_default_hooks(False))
+    family = _Family(make_room, _saved_tensor_hooks())
     return _deferred(_Value(hidden, weight, bias, hidden.dim() - 1), family, lambda: F.linear(hidden, weight, bias))
+
+
+def _saved_tensor_hooks() -> Any:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def _put_off(function: Any, logits: Logits, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """The result of a call on deferred logits, or None if it needs their values."""
     name, value = name_of(function), logits._value
+    if _saved_tensor_hooks() not in (None, logits._family.hooks):
+        return None  # A checkpoint must see the same ops when it runs again.
     if function is F.cross_entropy:
         return _loss(logits, *args, **kwargs)
     if "out" in kwargs or kwargs.get("inplace") or kwargs.get("copy"):

@@ -34,6 +34,8 @@ class Prefetcher:
     def __init__(self, window: int) -> None:
         self.ahead = window
         """The bytes to run ahead by, which the governor may raise."""
+        self.stashes_ahead = 0
+        """The same for stashes, if it is more."""
         self._halvings = 0
         # What followed each source, by the source before it (a shared norm has a different successor in every layer).
         self._next: weakref.WeakKeyDictionary[Source, dict[int, weakref.ref[Source] | None]] = (
@@ -104,7 +106,7 @@ class Prefetcher:
         """Hold what the backward needs ``soon``, in that order, and whatever of ``keep`` is held already."""
         wanted = {item.key: item for item in keep if item.key in self._backward}
         weights = sum(item.nbytes for item in wanted.values() if item.is_weight)
-        stashes = 0
+        stashes, stash_window = 0, max(self.ahead, self.stashes_ahead) >> self._halvings
         for position, need in enumerate(soon):
             for item in need:
                 if item.key in wanted or (item.is_weight and weights >= 2 * self._window):
@@ -112,7 +114,7 @@ class Prefetcher:
                 wanted[item.key] = item
                 weights += item.nbytes * item.is_weight
                 stashes += item.nbytes * (position > 0 and not item.is_weight)
-            if weights >= 2 * self._window or stashes >= self._window or position >= _LOOKAHEAD:
+            if weights >= 2 * self._window or stashes >= stash_window or position >= _LOOKAHEAD:
                 break
         held = self._backward | self._recent
         self._backward = {key: held[key] for key in wanted if key in held}

@@ -134,6 +134,7 @@ def _set_data(contact: Contact, function: Any, args: Any, kwargs: dict[str, Any]
         tensor.data = value.cpu() if isinstance(tensor, HostTensor) else value.to(contact.device)
     if weight is not None:
         weight.refresh()
+        contact.note_write()
     if leaves:
         contact.classes.park(tensor)
 

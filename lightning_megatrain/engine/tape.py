@@ -51,6 +51,16 @@ class Tape(TorchDispatchMode):
     def program(self, targets: Collection[Made]) -> Program:
         return Program(self._steps, targets, self._default_dtype)
 
+    def attention_flops(self) -> float:
+        total = 0.0
+        for step in self._steps:
+            if isinstance(step.op, torch._ops.OpOverload) and "scaled_dot_product" in step.op.name():
+                given = dict(zip((each.name for each in step.op._schema.arguments), step.args, strict=False))
+                causal, query, key = (given | step.kwargs).get("is_causal"), *step.args[:2]
+                if query is not None and key is not None:
+                    total += (2 if causal else 4) * query.shape.numel() * key.shape[-2]
+        return total
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         facts = facts_of(op)

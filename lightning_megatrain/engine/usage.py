@@ -44,6 +44,7 @@ class Usage:
     """The device memory in use when it started."""
     flops: dict[Source, float] = field(default_factory=dict)
     """Of the products with each weight that it used."""
+    attention_flops: float = 0
     replay_flops: float = 0
     extra_flops: float = 0
     """Of a recompute that no placement avoids."""
@@ -59,9 +60,9 @@ class Usage:
         return BlockCost(
             weights=sum(source.travelling_bytes for source in self.flops),
             held=sum(source.nbytes for source in self.flops),
-            flops=flops * growth,
-            backward_flops=(flops + trainable + self.extra_flops) * growth,
-            replay_flops=min(self.replay_flops, flops) * growth,
+            flops=(flops + self.attention_flops) * growth,
+            backward_flops=(flops + trainable + self.extra_flops + 2.5 * self.attention_flops) * growth,
+            replay_flops=(min(self.replay_flops, flops) + self.attention_flops) * growth,
             saved=math.ceil(self.saved * growth),
             inputs=math.ceil(self.inputs * growth),
             modes=modes,

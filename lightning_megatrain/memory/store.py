@@ -15,7 +15,7 @@ from .noise import advanced
 from .workers import Workers, pieces
 
 _DEVICE_PIECE = 2**22
-"""Elements. It bounds the temporaries of a codec that runs on a device."""
+"""Elements. It bounds a codec's temporaries on a device. A large store takes up to four at once, to save launches."""
 _HOST_PIECE = 2**18
 _NOTHING = (0, np.empty(0, np.uint8), -1)
 
@@ -120,7 +120,7 @@ def run(
     first = next(store for store, _ in stores if store is not None)
     first.note_write()
     if not first.data.is_cpu:
-        for piece in pieces(first.count, _DEVICE_PIECE):
+        for piece in pieces(first.count, _DEVICE_PIECE * min(-(-first.count // (4 * _DEVICE_PIECE)) or 1, 4)):
             twin([(store and store.part(piece), seed) for store, seed in stores], *scalars)
         return
     tasks, traffic = host_tasks(kernel, stores, scalars)

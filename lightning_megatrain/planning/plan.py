@@ -35,6 +35,7 @@ class Plan:
     device_budget: int | None = None
     device_bytes: int = 0
     """What weights, gradients and buffers take on the device. Activations come on top."""
+    compiles: bool = False
     chooses_activations: bool = False
     chooses_residents: bool = False
     """These two are ``auto``, so the rest of the plan is only how the first step runs. See Note [Measured steps]."""
@@ -50,7 +51,7 @@ def budget_for(setting: int | str, free: int | None) -> int | None:
 def plan_unified(config: MegaTrainConfig) -> Plan:
     """With one memory there is nothing to stream, and recompute only costs time unless memory is short."""
     recomputes = config.activations == "recompute" or (config.activations == AUTO and saves_memory(config))
-    return Plan(activations="recompute" if recomputes else "keep", window=0)
+    return Plan(activations="recompute" if recomputes else "keep", window=0, compiles=config.compile)
 
 
 def plan_streaming(config: MegaTrainConfig, blocks: Sequence[BlockSize], fixed: int, budget: int | None) -> Plan:
@@ -76,6 +77,7 @@ def plan_streaming(config: MegaTrainConfig, blocks: Sequence[BlockSize], fixed: 
         resident=frozenset(block.name for block in resident),
         device_budget=budget,
         device_bytes=held + max(need, 2 * window) + window,
+        compiles=config.compile,
         chooses_activations=config.activations == AUTO,
         chooses_residents=config.resident_blocks == AUTO,
     )

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from ..config import AUTO, MegaTrainConfig
 from ..engine.blocks import Block, find_blocks, match_blocks
+from ..engine.compiled import check_toolchain
 from ..engine.engine import Engine
 from ..engine.host_tensor import HostTensor
 from ..engine.packing import Formats
@@ -36,6 +37,8 @@ class Run:
         thawed: Collection[str] = (),
     ) -> None:
         _check_parameters(module)
+        if config.compile:
+            check_toolchain(device)
         self._module, self._device, self._config = module, device, config
         self._mixed, self._training = mixed, training
         self._streams = not cuda.shares_host_memory(device)

@@ -320,6 +320,7 @@ class MegaTrainStrategy(_MegaTrain, SingleDeviceStrategy):
         state: str | None = None,
         gradients: str | None = None,
         link: str | None = None,
+        compile: bool | None = None,
         **unknown: Any,
     ) -> None:
         super().__init__()
@@ -335,6 +336,7 @@ class MegaTrainStrategy(_MegaTrain, SingleDeviceStrategy):
             "state": state,
             "gradients": gradients,
             "link": link,
+            "compile": compile,
         }
         given = {name: value for name, value in settings.items() if value is not None}
         self.config = resolve_config(preset, config, given | unknown)

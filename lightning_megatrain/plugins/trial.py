@@ -27,6 +27,7 @@ class Setup:
     config: str | None = None
     accumulate: int = 1
     device_memory: int | None = None
+    trace: str | None = None
 
 
 @dataclass(frozen=True)

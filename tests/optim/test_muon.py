@@ -13,7 +13,7 @@ from torch import nn
 
 from lightning_megatrain import MuonAdam
 from lightning_megatrain.memory import cuda
-from lightning_megatrain.optim import momentum
+from lightning_megatrain.optim import momentum, newton_schulz
 
 MUON = dict(optimizer="muon")
 OPTIONS = dict(lr=1e-3, eps=1e-4, weight_decay=0.1)
@@ -285,3 +285,33 @@ def test_groups_and_the_scheduler_carry_over_and_the_log_says_what_went_where(wh
 def test_what_it_cannot_take_over_is_refused(optimizer, message):
     with pytest.raises(ValueError, match=message):
         train(lambda: Task(optimizer=optimizer), True, settings=MUON)
+
+
+@pytest.mark.streaming
+@pytest.mark.parametrize("shape", [(1, 64, 64), (1, 64, 224), (1, 224, 64), (3, 40, 100)], ids=str)
+@pytest.mark.parametrize("decay", [0, 1, 3], ids=["flat", "falling", "steep"])
+def test_the_thrifty_iteration_is_as_close_to_the_exact_one_as_torchs(shape, decay, monkeypatch):
+    monkeypatch.setattr(newton_schulz, "_NARROWEST_PANEL", 16)
+    torch.manual_seed(0)
+    u, values, v = torch.linalg.svd(torch.randn(shape, dtype=torch.float64), full_matrices=False)
+    values = values / torch.arange(1, values.shape[1] + 1) ** decay
+    settings, matrices = ((3.4445, -4.775, 2.0315), 5, 1e-12), (u * values[:, None] @ v * 1e-6).float()
+    values = values / values.norm(dim=1, keepdim=True)
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    ours, torchs = (
+        (iterate(matrices.to(harness.device()), *settings).cpu() - u * values[:, None] @ v).norm()
+        for iterate in (newton_schulz.thriftily_orthogonalized, newton_schulz.orthogonalized)
+    )
+    assert ours <= torchs
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("shape, share", [((64, 64), 0.75), ((224, 64), 0.51)])
+def test_the_thrifty_iteration_saves_what_the_cost_model_says(shape, share, monkeypatch):
+    import simdevice
+
+    monkeypatch.setattr(newton_schulz, "_NARROWEST_PANEL", 16)
+    newton_schulz.thriftily_orthogonalized(torch.randn(1, *shape, device="sim"), (3.4, -4.7, 2.0), 5, 1e-7)
+    assert simdevice.counters().flops == newton_schulz.flops(*shape, 5, thrifty=True)
+    assert simdevice.counters().flops <= share * newton_schulz.flops(*shape, 5, thrifty=False)

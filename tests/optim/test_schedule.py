@@ -1,0 +1,190 @@
+"""The hidden update: when it runs, and that nobody can tell."""
+
+import copy
+import io
+
+import harness
+import lightning as L
+import pytest
+import torch
+from harness import EXACT, Layer, Task, Validated, assert_same, both_ways, make_trainer, stack, train
+from lightning.pytorch.callbacks import LearningRateMonitor
+from lightning.pytorch.loggers import CSVLogger
+
+from lightning_megatrain.optim.schedule import Schedule
+
+pytestmark = [pytest.mark.streaming, pytest.mark.latest_host]
+
+
+@pytest.fixture
+def early(monkeypatch):
+    """How many weights each step updated during its backward."""
+    counts, take = [], Schedule.take_early
+    monkeypatch.setattr(Schedule, "take_early", lambda self: (counts.append(len(self.early)), take(self))[1])
+    return counts
+
+
+class Scheduled(Task):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [dict(scheduler=torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5), interval="step")]
+
+
+class Late(L.Callback):
+    def on_after_backward(self, *_):
+        pass
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_blocks_update_during_the_backward(accumulate, early):
+    both_ways(Scheduled, max_epochs=2, accumulate_grad_batches=accumulate)
+    assert early[0] == 0 and set(early[1:]) == {12}  # All but the first block, whose gradients end the backward.
+
+
+@pytest.mark.parametrize("preset", ["exact", "8bit"])
+def test_when_the_update_runs_changes_no_bit(preset, early):
+    options = dict(settings=dict(preset=preset), precision="bf16-mixed")
+    ours = train(Scheduled, True, **options)
+    assert early[-1] == 12
+    assert_same(ours.record, train(Scheduled, True, callbacks=[Late()], **options).record, EXACT)
+    assert early[-1] == 0
+
+
+class ReadsBeforeTheUpdate(Task):
+    def on_before_optimizer_step(self, optimizer):
+        self.note(self.net[2].up.weight)
+
+
+class ReadsInATensorHook(Task):
+    def forward(self, x):
+        x = self.net[0](x)
+        if self.global_step > 1:
+            x.register_hook(lambda _: self.note(self.net[2].up.weight))
+        return self.net[1:](x)
+
+
+class PenalisesOnTheCpu(Task):
+    def loss(self, batch):
+        penalty = sum(p.cpu().square().sum() for p in self.parameters()) if self.global_step > 1 else 0
+        return super().loss(batch) + penalty
+
+
+class SharesWithAReentrantCheckpoint(Task):
+    def forward(self, x):
+        x = self.net[0](x)
+        for layer in self.net[1:] if self.global_step > 1 else ():
+            x = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=True)
+        return self.net(x)
+
+
+@pytest.mark.parametrize(
+    "task, options",
+    [
+        (Task, dict(gradient_clip_val=0.01)),
+        (Task, dict(gradient_clip_val=0.01, gradient_clip_algorithm="value")),
+        (ReadsBeforeTheUpdate, {}),
+        (ReadsInATensorHook, {}),
+        (PenalisesOnTheCpu, {}),
+        (SharesWithAReentrantCheckpoint, {}),
+    ],
+)
+def test_nothing_moves_early_where_that_would_show(task, options, early):
+    both_ways(task, **options)
+    assert early[-1] == 0
+
+
+def test_a_larger_batch_than_ever_waits_for_its_backward(early):
+    both_ways(lambda: Task(batches=[torch.randn(rows, 16) for rows in (20, 20, 24, 24, 10)]))
+    assert early == [0, 12, 0, 12, 12]
+
+
+def test_a_backward_that_comes_back_unseen_is_refused():
+    class Peeks(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, layer):
+            ctx.layer = layer
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.layer.up.weight.mean(), None
+
+    class Peeking(Task):
+        def forward(self, x):
+            return self.net[1:](Peeks.apply(self.net[0](x), self.net[2]))
+
+    with pytest.raises(RuntimeError, match="Define `on_after_backward`"):
+        train(Peeking, True)
+    both_ways(Peeking, callbacks=[Late()])
+
+
+def saved(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def moments(task):
+    return task.trainer.optimizers[0].state[task.net[1].up.weight]["exp_avg"]
+
+
+READS = {
+    "sum": lambda task: task.net[1].up.weight.sum(),
+    "alias": lambda task: vars(task).setdefault("alias", task.net[1].up.weight.data) + 0,
+    "numpy": lambda task: torch.from_numpy(task.net[1].up.bias.detach().cpu().numpy().copy()),
+    "tolist": lambda task: task.net[1].up.bias.tolist(),
+    "constructor": lambda task: torch.tensor(task.net[1].up.weight),
+    "deepcopy": lambda task: copy.deepcopy(task.net[1]).up.weight,
+    "saved": lambda task: saved(task.state_dict()),
+    "moments": lambda task: moments(task) * 1,
+    "saved state": lambda task: saved(task.trainer.optimizers[0].state_dict()),
+    "gradient": lambda task: task.net[1].up.weight.grad * 1,
+    "write": lambda task: task.net[1].up.weight.data.mul_(0.5).sum(),
+    "write to state": lambda task: moments(task).zero_().sum(),
+}
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("name", READS)
+def test_user_code_reads_current_values(name):
+    class Reads(Task):
+        def on_train_batch_end(self, *_):
+            self.note(READS[name](self))
+
+    both_ways(Reads, gradient_clip_val=0.05)
+
+
+@pytest.mark.simulated
+def test_hooks_and_logging_do_not_wait_for_the_update(tmp_path):
+    pending = []
+
+    class Logs(Task):
+        def training_step(self, batch, batch_idx):
+            jobs = self.trainer.strategy._run.updater._schedule._jobs
+            pending.append(sum(not job.is_done for job in jobs))
+            loss = super().training_step(batch, batch_idx)
+            self.log("loss", loss, prog_bar=True)
+            return loss
+
+    options = dict(logger=CSVLogger(tmp_path), log_every_n_steps=1, enable_progress_bar=True, gradient_clip_val=1.0)
+    make_trainer(True, callbacks=[LearningRateMonitor()], **options).fit(Logs())
+    assert pending == [0, 18, 18, 18]
+
+
+def test_the_norm_is_taken_as_gradients_arrive(monkeypatch):
+    from lightning_megatrain.optim import gradients
+
+    sizes, measure = [], gradients._measure
+    monkeypatch.setattr(gradients, "_measure", lambda w, tensors: (sizes.append(len(tensors)), measure(w, tensors))[1])
+    both_ways(Task, gradient_clip_val=0.01, max_steps=1)
+    assert sorted(sizes) == [1] * 12 + [6]
+
+
+@pytest.mark.threads
+@pytest.mark.parametrize("options", [{}, dict(gradient_clip_val=0.1, accumulate_grad_batches=2)], ids=str)
+def test_a_long_run_on_real_threads(options):
+    class Long(Validated, Task):
+        def __init__(self):
+            super().__init__(stack(Layer, 4, width=128), [torch.randn(16, 128) for _ in range(12)])
+
+    both_ways(Long, max_epochs=2, **options)
+    assert not harness.our_threads()

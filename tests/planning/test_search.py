@@ -1,0 +1,47 @@
+import random
+
+import pytest
+
+from lightning_megatrain.planning import cost
+from lightning_megatrain.planning.cost import BlockCost, Hardware, UpdateCost, Work, Workload, step_seconds
+from lightning_megatrain.planning.search import best_placement, extra_device_bytes, extra_host_bytes, leanest
+
+HARDWARE = Hardware(flops=1e12, link=1e9, ram=2e9)
+
+
+def workload(rng, tokens=None):
+    def block():
+        weights, count = rng.choice([10**5, 10**6, 10**7]), tokens or rng.choice([10, 1000, 10**4])
+        flops = weights * count
+        modes = rng.choice([BlockCost.modes, BlockCost.modes, (cost.OFFLOAD, cost.KEEP)])
+        return BlockCost(weights, weights, flops, 2 * flops, flops, 3000 * count, 100 * count, modes)
+
+    blocks = [block() for _ in range(rng.randrange(1, 40))]
+    size = sum(each.weights for each in blocks)
+    timing = rng.choice([cost.EARLY, cost.FOLDED, cost.LATE, cost.EXPOSED])
+    return Workload(blocks, 10**6, rng.choice([1, 4]), UpdateCost(Work(down=size), Work(host=14 * size), timing))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_placement_fits_and_is_no_slower_than_the_leanest(seed):
+    rng = random.Random(seed)
+    load, device, host = workload(rng), rng.randrange(-(10**7), 3 * 10**8), rng.choice([0, 10**8])
+    placement = best_placement(load, HARDWARE, device, host)
+    assert extra_device_bytes(load, placement) <= max(device, 0) and extra_host_bytes(load, placement) <= host
+    assert all(mode in block.modes for mode, block in zip(placement.activations, load.blocks, strict=True))
+    assert step_seconds(load, placement, HARDWARE) <= 1.002 * step_seconds(load, leanest(load), HARDWARE)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_with_memory_to_spare_everything_stays(seed):
+    load = workload(random.Random(seed))
+    placement = best_placement(load, HARDWARE, 10**12, 10**12)
+    assert set(placement.activations) == {cost.KEEP} and len(placement.resident) == len(load.blocks)
+
+
+@pytest.mark.parametrize("flops, kept, resident", [(1e10, 10, 0), (1e15, 0, 10)], ids=["slow device", "slow link"])
+def test_spare_memory_goes_to_the_bottleneck(flops, kept, resident):
+    block = BlockCost(10**6, 10**6, 1e9, 2e9, 1e9, 10**6, 1000)
+    load = Workload([block] * 20, 10**6, 4, UpdateCost())
+    placement = best_placement(load, Hardware(flops, 1e9, 2e9), 10**7, 0)
+    assert (placement.activations.count(cost.KEEP), len(placement.resident)) == (kept, resident)
