@@ -97,7 +97,7 @@ class _Graph:
         devices = {each.device.type for each in inputs if isinstance(each, Tensor)}
         # These write to their statistics without saying so.
         self._is_pure = False if "batch_norm" in graph.code or "instance_norm" in graph.code else None
-        self._run = lookup_backend("inductor" if devices <= {*_INDUCTOR_DEVICES} else "aot_eager")(graph, inputs)
+        self._run = lookup_backend("inductor" if devices <= {*_INDUCTOR_DEVICES} else "aot_eager")(graph, [*inputs])
 
     def __call__(self, *inputs: Any) -> Any:
         if not torch.is_grad_enabled():

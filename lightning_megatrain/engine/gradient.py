@@ -78,7 +78,7 @@ class Gradient:
 
     def _reopen(self) -> bool:
         """Get ready for another term. False if the sum is unknown: it is zeroed next, or the update refuses it."""
-        self._await_readers()
+        self._before_change()
         if self._lost:
             return False
         if self.spent or self.scale != 1:
@@ -87,14 +87,9 @@ class Gradient:
         self._take_back()
         return True
 
-    def _await_readers(self) -> None:
+    def _before_change(self) -> None:
         self._weight.await_update()
-        self._drop_square()
-
-    def _drop_square(self) -> None:
-        if self.square is not None:
-            self.square.wait()
-            self.square = None
+        self.square = None
 
     def push(self, gradient: Tensor) -> None:
         """Start adding a device tensor to the gradient."""
@@ -190,13 +185,12 @@ class Gradient:
     def overwritten(self) -> None:
         if self.in_mirror:
             self._wait()
-            self._drop_square()
-            self.in_mirror, self._lost = False, True
+            self.in_mirror, self._lost, self.square = False, True, None
 
     def _widen(self) -> None:
         if self.in_mirror:
             assert self._weight.mirror is not None
-            self._await_readers()
+            self._before_change()
             self._wait()
             accumulate(self._weight.weights.workers, self._open_sum(), self._weight.mirror, add=False)
             self.in_mirror = False
@@ -243,7 +237,7 @@ class Gradient:
                 stacklevel=2,
             )
         policy.read_after_update |= self.spent
-        self._await_readers()
+        self._before_change()
         self._wait()
         self._widen()
         total = self._open_sum()
@@ -256,8 +250,7 @@ class Gradient:
         if self.stand_in and self.stand_in() is not None:
             self.settle()
         self._wait()
-        self._drop_square()
-        self._sum, self.stand_in, self.scale = None, None, 1.0
+        self._sum, self.stand_in, self.square, self.scale = None, None, None, 1.0
         self.in_mirror = self.spent = self._lost = False
 
     def change_layout(self) -> None:

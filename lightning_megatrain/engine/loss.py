@@ -69,7 +69,8 @@ class _Losses(torch.autograd.Function):
                 tensor if not need else tensor.view_as(tensor) if nested else tensor.detach().requires_grad_()
                 for tensor, need in zip(inputs, needed, strict=True)
             )
-        parts, sums = [], {}
+        parts: list[Tensor] = []
+        sums: dict[int, Tensor] = {}
         for rows in _chunks(len(hidden), weight):
             with torch.enable_grad():
                 operands = hidden[rows], weight, bias

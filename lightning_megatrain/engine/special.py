@@ -252,7 +252,8 @@ def _look_up_rows(contact: Contact, indices: Tensor, table: Tensor, **options: A
         rows = used.cpu().long()
         copy = contact.bring_rows(weight, rows)
         found = [] if padding is None else (rows == padding % count).nonzero()[:, 0].tolist()
-    return F.embedding(places, copy, **options | {"padding_idx": found[0] if found else None})
+    options["padding_idx"] = found[0] if found else None
+    return F.embedding(places, copy, **options)
 
 
 @_handles("linear")

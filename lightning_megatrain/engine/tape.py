@@ -56,7 +56,7 @@ class Tape(TorchDispatchMode):
         for step in self._steps:
             if isinstance(step.op, torch._ops.OpOverload) and "scaled_dot_product" in step.op.name():
                 given = dict(zip((each.name for each in step.op._schema.arguments), step.args, strict=False))
-                causal, query, key = (given | step.kwargs).get("is_causal"), *step.args[:2]
+                causal, query, key = (given | step.kwargs).get("is_causal"), step.args[0], step.args[1]
                 if query is not None and key is not None:
                     total += (2 if causal else 4) * query.shape.numel() * key.shape[-2]
         return total

@@ -38,10 +38,13 @@ class Job:
         self.error: BaseException | None = None
 
     def wait(self) -> Any:
-        """Returns its result. Its error is raised once."""
         if not self.is_done:
             with timeline.stalling():
                 self._lane.wait_for(self)
+        return self.outcome()
+
+    def outcome(self) -> Any:
+        """The result of a job that is done. Its error is raised once."""
         error, self.error = self.error, None
         if error is not None:
             raise error

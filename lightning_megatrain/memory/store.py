@@ -146,7 +146,7 @@ def host_tasks(
         kernel(*operands, piece.stop - piece.start, *scalars)
 
     # The last two operands are only read or only written, and those before them are both.
-    sizes = [0 if array is None else array.nbytes for array in arrays]
+    sizes = [0 if store is None else store.data.numel() for store, _ in stores]
     return [functools.partial(task, piece) for piece in pieces(count, _HOST_PIECE)], sum(sizes) + sum(sizes[:-2])
 
 

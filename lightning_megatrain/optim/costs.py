@@ -12,7 +12,8 @@ def update_cost(engine: Engine, stepper: Stepper | None, *, folds: bool, early: 
     weights = [weight for weight in engine.weights if weight.is_trainable]
     members = {id(member.parameter): member for member in stepper.members()} if stepper else {}
     part, final, first, uses_device = Work(), Work(), 0.0, False
-    for weight in sorted(weights, key=lambda weight: -weight.turn):
+    ordered, opening = sorted(weights, key=lambda weight: weight.turn), 0
+    for weight in ordered:
         member, count = members.get(id(weight.parameter)), weight.host.numel()
         travels = min((source.nbytes for source in weight.sources), default=weight.host.nbytes)
         stored = weight.host.nbytes if weight.store is None else weight.store.data.numel()
@@ -29,7 +30,11 @@ def update_cost(engine: Engine, stepper: Stepper | None, *, folds: bool, early: 
             each = Work(up=state, down=state) if folds else Work(down=travels, host=(travels + 2 * kept) * sums)
             last = Work(_orthogonalizing(stepper, member), 0, 2 * count, writing + 2 * count)
             last += Work() if folds else Work(up=state + kept, down=state)
-        part, final, first = part + each, final + last, last.host + each.host
+        part, final = part + each, final + last
+        if opening < engine.window:
+            opening += travels * (weight is not ordered[0])
+            first += last.host + each.host
+    first = min(first, final.host)
     timing = FOLDED if folds else EXPOSED if stepper is None or uses_device else EARLY if early else LATE
     return UpdateCost(part, final, timing, first)
 

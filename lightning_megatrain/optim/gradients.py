@@ -105,7 +105,7 @@ def _settled(gradients: list[Collected]) -> list[Tensor]:
 
 
 def _squared_norms(engine: Engine, gradients: list[Collected]) -> list[float]:
-    jobs = [gradient.hidden and gradient.hidden.square for gradient in gradients]
+    jobs = [gradient.hidden.square if gradient.hidden else None for gradient in gradients]
     fresh = iter(_measure(engine.workers, [g.tensor for g, job in zip(gradients, jobs, strict=True) if not job]))
     return [(job.wait()[0] if job else next(fresh)) * g.scale**2 for g, job in zip(gradients, jobs, strict=True)]
 

@@ -44,7 +44,7 @@ def thriftily_orthogonalized(stack: Tensor, coefficients: Coefficients, steps: i
         x = stack.mT if tall else stack
         norm = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True, dtype=torch.float32).clamp(min=eps)
         x = (x / norm).to(fastest if fastest is torch.float32 else torch.float16)
-        for length in _runs(*x.shape[1:], steps):
+        for length in _runs(x.shape[1], x.shape[2], steps):
             gram, product = _symmetric(x, x.mT), None
             for left in reversed(range(length)):
                 # The factor is ``a + rest``. Adding ``a`` to its diagonal would cost ``rest`` its low bits.

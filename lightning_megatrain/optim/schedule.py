@@ -89,7 +89,7 @@ class Schedule:
         if not isinstance(weight.parameter, HostTensor):
             job.wait()
         while self._jobs and self._jobs[0].is_done:
-            self._jobs.popleft().wait()
+            self._jobs.popleft().outcome()
 
     def finish(self) -> None:
         """Wait for every update that has started."""

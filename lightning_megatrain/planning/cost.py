@@ -65,7 +65,7 @@ class UpdateCost:
     """Of ``final``: ``EARLY`` is beside the last backward and the next forward, ``FOLDED`` is beside that backward
     alone, and ``LATE`` beside that forward alone."""
     first: float = 0
-    """The host bytes of updating the first weight of the forward, whose gradient comes last. Nothing hides them."""
+    """The host bytes of updating the first weight and a window after it. Their gradients come last, so they show."""
 
 
 @dataclass(frozen=True)

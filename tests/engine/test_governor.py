@@ -34,9 +34,9 @@ def placements(monkeypatch):
 
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_with_memory_to_spare_nothing_is_recomputed_and_each_weight_goes_up_once(accumulate):
-    module = build(3)
+    module = build(3, steps=3 * accumulate)
     ours, plain = (measure(on, module, AUTO, accumulate_grad_batches=accumulate) for on in (True, False))
-    assert ours.flops == plain.flops if accumulate == 1 else ours.flops <= 1.01 * plain.flops  # The probe.
+    assert ours.flops == plain.flops
     embedding = module.net.get_input_embeddings().weight
     once = 2 * sum(parameter.numel() for parameter in module.parameters()) + embedding.nbytes / 2
     assert once <= ours.upload_bytes <= 1.01 * once
@@ -117,7 +117,7 @@ def test_evaluation_keeps_weights_on_the_device():
             simdevice.reset_counters()
 
         def val_dataloader(self):
-            return self.batches
+            return self.train_dataloader()
 
     make_trainer(True, settings=AUTO).validate(module := wide([1] * 3, Both), verbose=False)
     assert simdevice.counters().upload_bytes < module.net[0].up.weight.nbytes

@@ -2,16 +2,14 @@
 
 import ast
 import contextlib
+import copy
 import gc
 import importlib
 import inspect
-import time
 
 import pytest
 import torch
 from harness import EXACT, ROOT, Task, assert_same, sgd, stack, train
-
-from lightning_megatrain.memory import link
 
 pytestmark = pytest.mark.simulated
 
@@ -20,6 +18,7 @@ FOLDERS = "memory", "engine", "optim"
 FILES = sorted(path for folder in FOLDERS for path in (ROOT / "lightning_megatrain" / folder).glob("*.py"))
 # They join the host kernel's threads, and have nothing to do with streams. The workers' own tests hold them.
 FILES.remove(ROOT / "lightning_megatrain" / "memory" / "workers.py")
+FILES.remove(ROOT / "lightning_megatrain" / "memory" / "timeline.py")  # It changes no result.
 
 
 def is_wait(node):
@@ -123,7 +122,33 @@ class StopsMidStep(Task):
         self(batch)
 
 
+class ParksABlock(Task):
+    def on_before_optimizer_step(self, optimizer):
+        self.net[0].cpu()
+
+    def on_train_batch_end(self, *_):
+        self.note(self.net[0].up.weight)
+        self.net[0].to(self.device)
+
+
+class TakesCheckpoints(Task):
+    def on_train_batch_end(self, *_):
+        self.notes.append(copy.deepcopy(self.trainer.strategy.lightning_module_state_dict()))
+
+
+def matrices_only():
+    net = torch.nn.Sequential(*(torch.nn.Linear(64, 64, bias=False) for _ in range(3)))
+    return Task(net, [torch.randn(96, 64)] * 2, sgd)
+
+
+# Adam's kernel differs from torch's in the last bit, so these are compared with the engine as it is.
+HIDDEN_UPDATES = {
+    "hidden update": (wide, {}, None),
+    "parked": (lambda: wide(ParksABlock), {}, None),
+    "checkpoints": (lambda: wide(TakesCheckpoints), {}, None),
+}
 SCENARIOS = {
+    "matrices only": (matrices_only, {}, None),
     "plain": (lambda: wide(optimizer=sgd), {}, None),
     "accumulating": (lambda: wide(optimizer=sgd), dict(precision="bf16-mixed", accumulate_grad_batches=2), None),
     "muon": (lambda: wide(optimizer=muon), {}, None),
@@ -133,19 +158,14 @@ SCENARIOS = {
     "skipped blocks": (lambda: wide(DropsAPrefetchedBlock, optimizer=sgd), {}, None),
     "long backward": (lambda: WatchesTheHostsLead(stack(depth=9, width=64), [torch.randn(2, 64)], sgd), {}, None),
     "no backward": (lambda: wide(StopsMidStep).requires_grad_(), dict(limit_train_batches=1), None),
-}
+} | HIDDEN_UPDATES
 
 
 @pytest.fixture(scope="module")
 def expected():
-    return {name: train(build, False, **options).record for name, (build, options, _) in SCENARIOS.items()}
-
-
-@pytest.fixture(autouse=True)
-def slow_deliveries(monkeypatch):
-    """The staging thread would otherwise win most races against the code that should wait for it."""
-    accumulate = link.accumulate
-    monkeypatch.setattr(link, "accumulate", lambda *args, **kwargs: (time.sleep(0.002), accumulate(*args, **kwargs)))
+    return {
+        name: train(build, name in HIDDEN_UPDATES, **options).record for name, (build, options, _) in SCENARIOS.items()
+    }
 
 
 def check(name, expected):
@@ -158,7 +178,7 @@ def check(name, expected):
 
 
 @pytest.mark.filterwarnings("ignore:.*returned `None`")
-@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize("name", [*SCENARIOS, *(pytest.param(n, marks=pytest.mark.threads) for n in HIDDEN_UPDATES)])
 def test_no_race_with_every_wait(name, expected):
     check(name, expected)
 

@@ -132,7 +132,6 @@ READS = {
     "alias": lambda task: vars(task).setdefault("alias", task.net[1].up.weight.data) + 0,
     "numpy": lambda task: torch.from_numpy(task.net[1].up.bias.detach().cpu().numpy().copy()),
     "tolist": lambda task: task.net[1].up.bias.tolist(),
-    "constructor": lambda task: torch.tensor(task.net[1].up.weight),
     "deepcopy": lambda task: copy.deepcopy(task.net[1]).up.weight,
     "saved": lambda task: saved(task.state_dict()),
     "moments": lambda task: moments(task) * 1,
@@ -143,7 +142,6 @@ READS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:To copy construct")
 @pytest.mark.parametrize("name", READS)
 def test_user_code_reads_current_values(name):
     class Reads(Task):

@@ -16,7 +16,7 @@ import torch
 
 from lightning_megatrain.memory import lane, timeline, workers
 
-_ops = torch.ops.simdevice
+_ops, _run = torch.ops.simdevice, workers.Workers.run
 
 
 def now():
@@ -65,8 +65,11 @@ class VirtualLane(lane.Lane):
         if self._arrivals[job] > self._time:
             return False
         del self._arrivals[job]
-        if job.after is not None:
-            job.after.synchronize()
+        try:
+            if job.after is not None:
+                job.after.synchronize()
+        except RuntimeError as error:
+            job.error = error
         return True
 
     def _advance(self, until):
@@ -116,11 +119,11 @@ class VirtualLane(lane.Lane):
 @contextlib.contextmanager
 def virtual_host(ram_bytes_per_second=math.inf, link_bytes_per_second=0.0):
     """For the engines that are made inside. With no limit on RAM, the host's work takes no time."""
-    ram, run = Ram(ram_bytes_per_second, link_bytes_per_second), workers.Workers.run
+    ram = Ram(ram_bytes_per_second, link_bytes_per_second)
 
     def timed_run(self, tasks, traffic=0):
         self.lane.spend(traffic)
-        return run(self, tasks, traffic)
+        return _run(self, tasks, traffic)
 
     _ops.take_copy_log(ram.is_finite)
     with (
