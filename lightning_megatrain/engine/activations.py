@@ -245,7 +245,7 @@ class Activations:
                 self._prefetch(len(self._frames) - 1, ())
 
     def _prefetch(self, position: int | None, now: Sequence[Fetchable]) -> None:
-        if position is None:  # A replay that needs nothing fetched.
+        if position is None or self._prefetcher.can_wait(now):  # Without a position, a replay needs nothing fetched.
             return
 
         def pending(references: Iterator[weakref.ref[Frame]]) -> Iterator[Sequence[Fetchable]]:

@@ -17,6 +17,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..memory.arena import Purpose
@@ -110,8 +111,10 @@ class Contact:
                 self._activations.block.asked_dtype.add(id(args[0]))
             with as_host():
                 return function(*args, **kwargs)
-        tensors = list(tensors_in((args, kwargs)))
+        tensors = tensors_in((args, kwargs))
         restore(tensors)
+        if function is F.linear and type(tensors[0]) is Tensor and tensors[0].dim() and not tensors[0].is_cpu:
+            return self.on_device(function, args, kwargs)  # What the rules below come to, for the commonest call.
         with as_host():
             hosts = [tensor for tensor in tensors if isinstance(tensor, HostTensor)]
             for tensor in hosts:
@@ -119,7 +122,7 @@ class Contact:
             on_device = [tensor for tensor in tensors if tensor.device.type == self.device.type]
             if role is Role.LAYOUT or (role is Role.VIEW and not _gathers(function, tensors[0], on_device)):
                 return self._disguise(function(*args, **kwargs), tensors)
-            written = list(tensors_in(written_by(function, args, kwargs)))
+            written = tensors_in(written_by(function, args, kwargs))
             if any(tensor.is_cpu for tensor in written):
                 return self.on_host(function, args, kwargs)
             # A factor such as an EMA's decay is no reason to put every weight's result on the device.
@@ -155,7 +158,7 @@ class Contact:
                 result = function(*args, **kwargs)
             if mode.has_written:
                 self.note_write()
-            return self._disguise(result, list(tensors_in((args, kwargs))))
+            return self._disguise(result, tensors_in((args, kwargs)))
 
     def note_write(self) -> None:
         if self._activations.block is not None:

@@ -34,7 +34,7 @@ class OnHost(TorchDispatchMode):
             return op(*args[:2])
         if facts.is_view or _names_device(kwargs):
             return op(*args, **kwargs)
-        generator, operands = kwargs.get("generator"), list(tensors_in((args, kwargs)))
+        generator, operands = kwargs.get("generator"), tensors_in((args, kwargs))
         random = facts.is_random and (bool(operands) if generator is None else generator.device.type != "cpu")
         if not random and len({tensor.device for tensor in operands}) <= 1:
             return op(*args, **kwargs)

@@ -212,7 +212,7 @@ def _put_off(function: Any, logits: Logits, args: Any, kwargs: dict[str, Any]) -
 def _on_each(function: Any, logits: Logits, args: Any, kwargs: dict[str, Any]) -> _Value | None:
     value, probe = logits._value, torch.empty(0, dtype=logits.dtype, device=logits.device)
     converts = name_of(function) in ("to", "type", "type_as")
-    if (not converts and list(tensors_in((args, kwargs)))) or kwargs.get("rounding_mode"):
+    if (not converts and tensors_in((args, kwargs))) or kwargs.get("rounding_mode"):
         return None
     with off_tape():
         result = function(probe, *args, **kwargs)

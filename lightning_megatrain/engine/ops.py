@@ -27,6 +27,12 @@ class OpFacts:
     writes: tuple[tuple[int, str], ...] = ()
     """The position and name of each argument that it writes to."""
 
+    @functools.cached_property
+    def is_pure(self) -> bool:
+        """Its result follows from its arguments alone, and has a shape that is known beforehand."""
+        special = self.writes or self.is_random or self.is_uninitialised or self.shape_depends_on_data
+        return self.is_replayable and not special
+
     def written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Tensor]:
         for position, name in self.writes:
             yield from tensors_in(args[position] if position < len(args) else kwargs.get(name))

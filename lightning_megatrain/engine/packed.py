@@ -216,7 +216,7 @@ def _one_by_one(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for index in range(count):
         each = [a[index : index + 1] if isinstance(a, list | tuple) and len(a) == count else a for a in args]
         results.append(op(*each, **kwargs))
-    return None if results[0] is None else list(tensors_in(results))
+    return None if results[0] is None else tensors_in(results)
 
 
 class _Opened:

@@ -36,7 +36,7 @@ class Prefetcher:
         """The bytes to run ahead by, which the governor may raise."""
         self.stashes_ahead = 0
         """The same for stashes, if it is more."""
-        self._halvings = 0
+        self._halvings = self._used = 0
         # What followed each source, by the source before it (a shared norm has a different successor in every layer).
         self._next: weakref.WeakKeyDictionary[Source, dict[int, weakref.ref[Source] | None]] = (
             weakref.WeakKeyDictionary()
@@ -61,9 +61,9 @@ class Prefetcher:
             if not recomputing:
                 self._learn(source)
             self._before_last, self._last = id(self._last), source
-        upcoming, size = [], 0
+        upcoming, size, window = [], 0, self._window
         for following in self._predict(source):
-            if size >= self._window or (recomputing and following.weight.block is not source.weight.block):
+            if size >= window or (recomputing and following.weight.block is not source.weight.block):
                 break
             if following.weight.is_being_updated:
                 break
@@ -72,7 +72,7 @@ class Prefetcher:
         self._recent.pop(source, None)
         self._recent[source] = upload
         # The last weights of a forward are the first of its backward.
-        excess = size + sum(held.load for held in self._recent) - 2 * self._window
+        excess = size + sum(held.load for held in self._recent) - 2 * window
         for held in list(self._recent)[:-1]:
             if excess <= 0:
                 break
@@ -102,19 +102,28 @@ class Prefetcher:
             before, source = id(source), following
             yield source
 
+    def can_wait(self, now: Sequence[Fetchable]) -> bool:
+        """Whether the backward has what it needs ``now``, and has used too little to be worth looking ahead again."""
+        held = self._backward
+        # An item that takes no room still counts for something, or a run of residents would hide what follows it.
+        self._used += max(sum(item.nbytes for item in now), self._window // 32)
+        return bool(now) and 3 * self._used < self._window and all(item.key in held for item in now)
+
     def backward(self, soon: Iterable[Sequence[Fetchable]], keep: Iterable[Fetchable]) -> None:
         """Hold what the backward needs ``soon``, in that order, and whatever of ``keep`` is held already."""
         wanted = {item.key: item for item in keep if item.key in self._backward}
         weights = sum(item.nbytes for item in wanted.values() if item.is_weight)
         stashes, stash_window = 0, max(self.ahead, self.stashes_ahead) >> self._halvings
+        self._used, limit = 0, 2 * self._window
         for position, need in enumerate(soon):
             for item in need:
-                if item.key in wanted or (item.is_weight and weights >= 2 * self._window):
+                if (key := item.key) in wanted:
                     continue
-                wanted[item.key] = item
-                weights += item.nbytes * item.is_weight
-                stashes += item.nbytes * (position > 0 and not item.is_weight)
-            if weights >= 2 * self._window or stashes >= stash_window or position >= _LOOKAHEAD:
+                if not item.is_weight:
+                    wanted[key], stashes = item, stashes + item.nbytes * (position > 0)
+                elif weights < limit:
+                    wanted[key], weights = item, weights + item.nbytes
+            if weights >= limit or stashes >= stash_window or position >= _LOOKAHEAD:
                 break
         held = self._backward | self._recent
         self._backward = {key: held[key] for key in wanted if key in held}

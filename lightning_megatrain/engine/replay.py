@@ -114,10 +114,13 @@ class Program:
 
         for step, finished in self._steps:
             # What came from outside the block has been written once already, so now a copy takes the write.
-            spared = {base: memory.pop(base, None) for base in step.writes if type(base) is not Made}
+            spared = {b: memory.pop(b, None) for b in step.writes if type(b) is not Made} if step.writes else {}
             for base, original in spared.items():
                 memory[base] = (base.fetch().claim() if original is None else original).clone()
-            args, kwargs = map_tensors(tensor_of, step.args, View), map_tensors(tensor_of, step.kwargs, View)
+            args, kwargs = (
+                map_tensors(tensor_of, step.args, View),
+                step.kwargs and map_tensors(tensor_of, step.kwargs, View),
+            )
             if step.random is None:
                 result = step.op(*args, **kwargs)
             else:

@@ -66,6 +66,10 @@ class Tape(TorchDispatchMode):
         facts = facts_of(op)
         if facts.is_view:
             return op(*args, **kwargs)
+        if facts.is_pure:
+            result = op(*args, **kwargs)
+            if type(result) is Tensor and self._record_pure(op, facts, args, kwargs, result):
+                return result
         step = Step(op, facts, None, {}, [], [], [], None, facts.is_replayable)
         if facts.is_random:
             generator = next((a for a in (*args, *kwargs.values()) if isinstance(a, torch.Generator)), None)
@@ -77,7 +81,8 @@ class Tape(TorchDispatchMode):
             return op(*args, **kwargs)
         if written:  # The arguments must be described before they change.
             self._describe(step, args, kwargs, written)
-        result = op(*args, **kwargs)
+        if not facts.is_pure:
+            result = op(*args, **kwargs)
         for tensor in written:
             self._note_write(step, tensor.untyped_storage())
         fresh = self._fresh_storages(result, facts, args, written)
@@ -94,6 +99,34 @@ class Tape(TorchDispatchMode):
         self._steps.append(step)
         self.ops.add(facts)
         return result
+
+    def _record_pure(self, op: Any, facts: OpFacts, args: Any, kwargs: dict[str, Any], result: Tensor) -> bool:
+        """The short way, for most ops: one new tensor, from ordinary device tensors. False if the op is not such."""
+        if not self._follows(result) or tensors_in(kwargs):
+            return False
+        made, storage = self._made, result.untyped_storage()
+        if storage in made:  # It is an alias, although the op's schema does not say so.
+            return True
+        described, reads = list(args), []
+        for index, tensor in enumerate(args):
+            if type(tensor) is not Tensor:
+                if tensors_in(tensor):
+                    return False
+            elif not self._follows(tensor) or (memory := tensor.untyped_storage()) is storage:
+                return False
+            elif (base := made.get(memory)) is None:
+                with off_tape():
+                    described[index] = view = self._outside.view(tensor, memory)
+                reads.append(view.base)
+            elif base.unwritten:
+                return False
+            else:
+                described[index] = View(base, tensor)
+                reads.append(base)
+        output = made[storage] = Made(result, storage.nbytes(), True, False)
+        self._steps.append(Step(op, facts, described, kwargs, reads, [], [output], None, True))
+        self.ops.add(facts)
+        return True
 
     def _follows(self, tensor: Tensor) -> bool:
         return tensor.device == self._device and is_describable(tensor)

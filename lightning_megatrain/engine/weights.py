@@ -98,6 +98,9 @@ class Weights:
             job.wait()
 
     def await_tensor(self, tensor: Tensor) -> None:
+        if weight := self.of(tensor):
+            weight.await_update()
+            return
         with as_host():
             if tensor.layout is torch.strided and tensor.is_cpu and torch._C._has_storage(tensor):
                 if weight := self.behind(tensor):

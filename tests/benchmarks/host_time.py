@@ -1,6 +1,7 @@
 """Host time per Llama block, on the simulated device, with blocks so small that their arithmetic takes none."""
 
 import argparse
+import logging
 import time
 
 import harness
@@ -49,7 +50,9 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="sim", choices=["sim", "cuda"])
     harness.use_device(parser.parse_args().device)
     torch.set_num_threads(1)
+    logging.disable(logging.INFO)
     results = {"plain Lightning": per_block(False)}
     results |= {mode: per_block(True, activations=mode) for mode in ("recompute", "offload", "keep")}
+    results["auto, with memory to spare"] = per_block(True, **harness.AUTO)
     for name, times in results.items():
         print(f"{name}: " + ", ".join(f"{phase} {time:.2f} ms" for phase, time in times.items()))
