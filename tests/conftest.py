@@ -11,6 +11,7 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=["sim", "cuda", "cpu"], default="sim", help="the device to stream through")
+    parser.addoption("--auto", action="store_true", help="let the plan choose, where tests force a recompute")
     parser.addoption("--thorough", action="store_true", help="also run the slow variants of tests")
 
 
@@ -21,6 +22,11 @@ def pytest_configure(config):
         harness.use_device(config.getoption("--device"))
     except RuntimeError as error:
         raise pytest.UsageError(str(error)) from error
+    if config.getoption("--auto"):
+        from lightning_megatrain.engine import governor
+
+        harness.FORCED.update(harness.AUTO)
+        governor._TIGHT = 0
     for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
 

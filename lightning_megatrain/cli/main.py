@@ -9,6 +9,8 @@ from ..memory.system import available_host_bytes
 from .bench import CHOICES, bench
 from .llama import NAMED_SHAPES, Shape
 
+_CONTENDERS = "reflow is ZeRO-3 with DeepSpeed's asynchronous optimizer, and host_kernel times AdamW alone"
+
 
 def _count(text: str) -> int:
     try:
@@ -62,7 +64,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--config", metavar="FILE", help="a YAML file of megatrain settings")
     add("--device-memory", type=_size, metavar="SIZE", help="cap every contender's device memory, such as 24GB")
     names = ",".join(CHOICES)
-    add("--contenders", type=_contenders, default=names, metavar="NAMES", help=f"what to run (default: {names})")
+    add(
+        "--contenders",
+        type=_contenders,
+        default=names,
+        metavar="NAMES",
+        help=f"what to run (default: {names}). {_CONTENDERS}",
+    )
     add("--save", metavar="FILE", help="write the JSON here after each contender")
     add("--trace", metavar="FILE", help="write a timeline of megatrain's last two steps, as JSON for Perfetto")
     add("--json", action="store_true", help="print JSON instead of a table")

@@ -18,6 +18,7 @@ from .frame import Frame, Recorder
 from .governor import Governor
 from .modes import as_host, in_backward, off_tape
 from .nested import tensors_in
+from .net import retried
 from .prefetch import Fetchable, Prefetcher
 from .saved import Replay, Saved
 from .stash import Stashes, View, is_describable
@@ -236,7 +237,7 @@ class Activations:
                     self._prefetch(saved.frame.position, need.inputs)
                 if saved.replay:
                     self._replayed.add(saved.replay)
-            return saved.take()
+            return retried(saved.take, self._governor.give_way) if self._governor else saved.take()
 
     def begin_backward(self) -> None:
         """Start on what the backward needs first, while the loss's own backward runs."""

@@ -85,8 +85,10 @@ class Compiler:
     def _settings(self, recomputes: bool) -> Iterator[None]:
         config, token = torch._dynamo.config, _recomputes.set(recomputes)
         names = "recompile_limit", "accumulated_recompile_limit"
+        limits = {name: max(getattr(config, name), self._limit) for name in names}
         try:
-            with config.patch({name: max(getattr(config, name), self._limit) for name in names}):
+            # Without guards on hooks, a layer that has one would get the graph of a layer that has none.
+            with config.patch(limits | {"skip_nnmodule_hook_guards": False}):
                 yield
         finally:
             _recomputes.reset(token)

@@ -30,6 +30,7 @@ from .host_tensor import HostClasses, HostTensor
 from .logits import Logits
 from .modes import as_host, in_backward, off_tape
 from .nested import map_tensors, tensors_in
+from .net import retried
 from .packed import memory_of
 from .pending import restore
 from .prefetch import Prefetcher
@@ -275,7 +276,7 @@ class Contact:
         if self.governor.is_measuring and not in_backward():
             self.governor.note_weight(source)
         with torch.no_grad():
-            return self._prefetcher.forward(source, recomputing=in_backward()).claim()
+            return retried(lambda: self._prefetcher.forward(source, in_backward()).claim(), self.governor.give_way)
 
     def _returned(self, tensor: Tensor, value: Tensor) -> None:
         """A tensor that was moved to the CPU is being moved back to the device."""

@@ -156,11 +156,19 @@ class Engine:
         if self.governor is not None:
             with as_host():
                 self.governor.begin_step(counts, trains)
-        with self._activations.step(), contact.stepping() if contact else contextlib.nullcontext():
+        with self._activations.step(), contact.stepping() if contact else contextlib.nullcontext(), self._net():
             try:
                 yield
             finally:
                 self._prefetcher.end_forward()
+                self.sample_memory()
+
+    def _net(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext() if self.governor is None else self.governor.net()
+
+    def sample_memory(self) -> None:
+        if self.governor is not None:
+            self.governor.sample()
 
     @contextlib.contextmanager
     def _run(
@@ -205,7 +213,9 @@ class Engine:
         self._activations.begin_backward()
         self.weights.policy.update_follows = update_follows
         try:
-            yield
+            # A backward inside a step is under that step's net already.
+            with contextlib.nullcontext() if self._activations.in_step else self._net():
+                yield
         finally:
             self.weights.policy.update_follows = False
 
@@ -239,6 +249,7 @@ class Engine:
 
     def _end_backward(self) -> None:
         self._backward_is_running = False
+        self.sample_memory()
         self._activations.end_backward()
         self._prefetcher.end_forward()
         self._prefetcher.release()

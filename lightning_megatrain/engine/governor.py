@@ -5,7 +5,7 @@ The first step runs under the leanest placement, and records the device's peak a
 has beyond that peak is spent as the cost model advises. Each later block compares its input with the one that was
 measured: a smaller one keeps more, a larger one less, and a much larger one, or a new block, makes the step a measured
 one again. Before each block the memory really in use is checked too, and resident weights and kept activations give
-way. None of this changes a result.
+way. They also do if an op runs out of memory, which then runs again. None of this changes a result.
 """
 
 import contextlib
@@ -20,10 +20,11 @@ from ..memory import cuda
 from ..planning.cost import KEEP, OFFLOAD, RECOMPUTE, Hardware, Placement, UpdateCost, Workload
 from ..planning.plan import Plan
 from ..planning.probe import probe
-from ..planning.search import best_placement, travelling_bytes
+from ..planning.search import best_placement, extra_device_bytes, travelling_bytes
 from .blocks import Block
 from .frame import Frame, Recorder
 from .modes import off_tape
+from .net import Net
 from .prefetch import Prefetcher
 from .source import Source
 from .usage import Size, Usage
@@ -32,6 +33,8 @@ from .weights import Weights
 
 _FILL, _FULL = 0.9, 0.95
 """The shares of the budget that a plan may use, and at which it gives way. The rest is for fragmentation."""
+_TIGHT = 0.25
+"""The share that a step must use for its ops to be watched, which costs some microseconds each."""
 _OUTGROWN = 1.5
 _LEVELS = 4
 """Sizes are rounded up to this many levels for each doubling, and each level is planned once."""
@@ -55,7 +58,12 @@ class Governor:
         self._measures_since: int | None = None
         """The number of updates when measuring began."""
         self._peak = self._slack = 0
-        self._growth = self._survived = 0.0
+        self._growth = 0.0
+        self._survived: dict[float | None, float] = {}
+        """By level, the largest growth that a whole step has had."""
+        self._trainable: list[bool] | None = None
+        """As last measured."""
+        self._most_held = 0
         self._placements: dict[float, tuple[dict[Block | None, str], list[Weight], int, int]] = {}
         self._level: float | None = None
         """Of the placement in force. None is the leanest."""
@@ -72,22 +80,27 @@ class Governor:
     @property
     def is_routine(self) -> bool:
         """Whether a step as large as this one has fitted before."""
-        return self._measures_since is None and not self._is_lean and self._growth <= self._survived
+        return (
+            self._measures_since is None and not self._is_lean and self._growth <= self._survived.get(self._level, -1)
+        )
 
     # Steps
 
     def begin_step(self, counts: bool, trains: bool) -> None:
         """``counts`` if it is of the kind that the run is planned for: a training step, if the run ``trains``."""
         if self._is_counted and not self._is_lean:
-            self._survived = max(self._survived, self._growth)
+            self._survived[self._level] = max(self._survived.get(self._level, 0), self._growth)
         self._step, self._is_counted, self._growth = self._step + 1, counts, 0.0
         self._kept = [frame for frame in self._kept if frame() is not None]
         since = self._measures_since
         if since is not None and (not trains or self._weights.policy.updates > since):
             self._end_measuring()
-        if counts and not self._survived and self._measures_since is None:
-            self._begin_measuring()
-        self._is_lean = self._measures_since is not None or not self._survived
+        if counts and self._measures_since is None:
+            trainable = [weight.is_trainable for weight in self._weights]
+            if trainable != self._trainable:
+                self._trainable, self._usages = trainable, {}
+                self._begin_measuring()
+        self._is_lean = self._measures_since is not None or self._trainable is None
 
     def _begin_measuring(self) -> None:
         self._go_lean()
@@ -96,11 +109,26 @@ class Governor:
             torch.accelerator.reset_peak_memory_stats(self._device)
 
     def _end_measuring(self) -> None:
-        self._measures_since, self._survived = None, 1.0
+        self._measures_since = None
+        self._forget_placements()
+
+    def _forget_placements(self) -> None:
         self._placements.clear()
-        if self._may_plan:
+        self._survived.clear()
+
+    def sample(self) -> None:
+        """Read the peak often, since the user may reset it."""
+        if self._may_plan and self._measures_since is not None:
             # A first forward has nothing to prefetch by.
-            self._peak = max(self._peak, torch.accelerator.max_memory_allocated(self._device) + self._plan.window)
+            self._peak = max(self._peak, cuda.allocated_bytes(self._device, "peak") + self._plan.window)
+
+    def net(self) -> contextlib.AbstractContextManager[object]:
+        """Wraps a forward or a backward."""
+        budget = self._plan.device_budget
+        # Before the first placement, it is not known what that will hold.
+        holds = not self._placements or self._most_held + self._peak > _TIGHT * (budget or 0)
+        is_needed = self._may_plan and not self._is_lean and holds
+        return Net(self._device, self.give_way) if is_needed else contextlib.nullcontext()
 
     # Blocks
 
@@ -143,6 +171,7 @@ class Governor:
 
     def leave(self) -> None:
         self.running, self._in_block = None, False
+        self.sample()
 
     def keep(self, frame: Frame) -> None:
         """Its activations stay on the device, unless their room is needed."""
@@ -165,10 +194,14 @@ class Governor:
     def placement(self, growth: float = 1.0) -> Placement:
         assert self._plan.device_budget is not None
         if self._hardware is None:
-            sources = [source for usage in self._usages.values() for source in usage.flops]
-            dtype = max(sources, key=lambda source: source.nbytes).dtype if sources else torch.float32
+            products = [
+                (flops, source.dtype) for usage in self._usages.values() for source, flops in usage.flops.items()
+            ]
+            flops, dtype = max(products, key=lambda product: product[0], default=(0, torch.float32))
+            for weight in self._weights:  # The update would take the RAM's bandwidth.
+                weight.await_update()
             with off_tape():
-                self._hardware = probe(self._weights.link, self._plan.window, dtype)
+                self._hardware = probe(self._weights.link, self._plan.window, dtype if flops else torch.float32)
         spare = int(_FILL * self._plan.device_budget - self._peak * max(growth, 1)) - self._slack
         workload, residents = self.workload(growth), self._plan.chooses_residents
         return best_placement(workload, self._hardware, spare, self.host_room, residents=residents)
@@ -182,6 +215,7 @@ class Governor:
             modes = dict(zip(self._usages, placement.activations, strict=True))
             workload = self.workload(level)
             self._placements[level] = modes, resident, placement.ahead, travelling_bytes(workload, placement)
+            self._most_held = max(self._most_held, extra_device_bytes(workload, placement))
             self.on_plan(workload, placement)
         self._level, prefetcher = level, self._prefetcher
         self._modes, resident, prefetcher.ahead, prefetcher.stashes_ahead = self._placements[level]
@@ -197,7 +231,18 @@ class Governor:
     def _guard(self, need: int) -> None:
         if excess := self.make_room(need):
             self._slack += excess
-            self._placements.clear()
+            self._forget_placements()
+
+    def give_way(self) -> bool:
+        """Give up all that the plan holds, and plan less from now on. Returns whether it held any. Call as host."""
+        if not self._may_plan or (self._is_lean and not self._kept):
+            return False
+        assert self._plan.device_budget is not None
+        self._go_lean()
+        self._prefetcher.release()
+        self._slack += int((1 - _FILL) * self._plan.device_budget)
+        self._forget_placements()
+        return True
 
     def make_room(self, need: int) -> int:
         """Give up what the plan holds until ``need`` more bytes fit. Returns how many were missing. Call as host."""

@@ -163,11 +163,11 @@ class Gradient:
         self._weight.weights.parcels.flush()
         return self._downloads[-1].event if self._downloads else None
 
-    def hand_over(self) -> torch.Event | None:
-        """Leave the downloads to the update's job, which everything else then waits for."""
-        event = self.last_download()
+    def hand_over(self) -> list[Job]:
+        """Leave the downloads to the update's job, which everything else then waits for. Returns their deliveries."""
+        deliveries = [download.delivery for download in self._downloads if download.delivery is not None]
         self._downloads.clear()
-        return event
+        return deliveries
 
     def _wait(self) -> None:
         self._weight.weights.parcels.flush()

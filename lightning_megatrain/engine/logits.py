@@ -3,13 +3,16 @@
 Note [Deferred logits]
 Casts, scalings, slices and reshapes of deferred logits give deferred logits, and ``cross_entropy`` takes them in
 chunks. Any other use first turns them, and all that were made from them, into the tensors that they stand for, by
-running the calls that were put off. Those are the same objects, so views and later writes behave as they always do.
+running the calls that were put off. Those are the same objects, so views and later writes behave as they always do. If
+one of them gets a hook after its loss was taken, that loss's backward goes through the real tensors too.
 """
 
 import contextlib
+import functools
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 
 from . import loss
 from .functions import name_of
+from .logit_values import Value, value_after
 from .modes import as_host, in_backward, off_tape, under_compile
 from .nested import map_tensors, tensors_in
 from .pending import Pending, restore
@@ -29,11 +33,15 @@ _FACTS = frozenset(
     """__len__ device dim dtype element_size get_device is_complex is_cpu is_cuda is_floating_point is_meta is_nested
     is_sparse layout ndim ndimension nelement numel requires_grad shape size""".split()  # noqa: SIM905
 )
-_ON_EACH = frozenset(
-    "__mul__ __rmul__ __truediv__ bfloat16 div double float half mul tanh to type type_as".split()  # noqa: SIM905
+
+_OURS = -1
+_OUT_OF_REACH = (
+    "megatrain took the loss of these logits in chunks, so `autograd.grad` cannot reach them. Use `retain_grad()` or a "
+    "hook, or call `logits.requires_grad_()` before the loss, which makes them whole."
 )
-_RESHAPES = frozenset({"contiguous", "flatten", "reshape", "squeeze", "unflatten", "unsqueeze", "view"})
-_PERMUTES = frozenset({"mT", "movedim", "permute", "swapaxes", "transpose"})
+
+_Call = Callable[[Any], Tensor]
+"""Makes a member from its parent."""
 
 
 @dataclass
@@ -42,41 +50,27 @@ class _Family:
     hooks: Any
     """The saved-tensor hooks under which the layer ran."""
     members: list[weakref.ref["Logits"]] = field(default_factory=list)
+    has_loss: bool = False
+    made: dict[Any, Any] = field(default_factory=dict)
+    """The members restored after a loss, by the last call of their path. Under None, the layer's operands."""
 
-
-@dataclass(frozen=True)
-class _Value:
-    """``steps`` applied to ``linear(hidden, weight, bias)``, where features and classes lie along ``dim``."""
-
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    dim: int
-    steps: tuple[loss.Step, ...] = ()
-
-    def blank(self) -> Tensor:
-        """A meta tensor of its shape and dtype."""
-        row = torch.empty(len(self.weight), dtype=self.weight.dtype, device="meta")
-        for step in self.steps:
-            row = step(row)
-        shape = list(self.hidden.shape)
-        shape[self.dim] = len(row)
-        return row.new_empty(shape)
-
-    def compute(self) -> Tensor:
-        return loss.logits_of(self.hidden.movedim(self.dim, -1), self.weight, self.bias, self.steps).movedim(
-            -1, self.dim
-        )
-
-    def detached(self) -> "_Value":
-        bias = None if self.bias is None else self.bias.detach()
-        return replace(self, hidden=self.hidden.detach(), weight=self.weight.detach(), bias=bias)
+    def watched(self, path: tuple["_Call", ...]) -> tuple[Tensor, tuple[Tensor | None, ...]] | None:
+        """See :data:`loss.Watched`."""
+        if not any(call in self.made and (_is_watched(self.made[call])) for call in path):
+            return None
+        logits: Any = None
+        for call in path:
+            logits = self.made[call] if call in self.made else call(logits)
+        return logits.movedim(1, -1).flatten(0, -2), self.made[None]
 
 
 class Logits(Pending):
-    _value: _Value
+    _value: Value
     _family: _Family
-    _make: Callable[[], Tensor]
+    _path: tuple[_Call, ...]
+    _parent: Any
+    """For the layer's own output, its operands."""
+    _layer_input: Tensor
 
     @classmethod
     @torch.compiler.disable
@@ -89,6 +83,8 @@ class Logits(Pending):
             result = _put_off(function, args[0], args[1:], kwargs)
             if result is not None:
                 return result
+        if function is torch.autograd.grad and any(type(t) is Logits and t._family.has_loss for t in args[1]):
+            raise RuntimeError(_OUT_OF_REACH)
         restore((args, kwargs))
         return function(*args, **kwargs)
 
@@ -107,16 +103,38 @@ class Logits(Pending):
         with saved_tensors_hooks(*family.hooks) if family.hooks else contextlib.nullcontext():
             for member in members:
                 if type(member) is Logits:
-                    real = member._make()
+                    call, parent = member._path[-1], member._parent
+                    real = call(parent)
+                    if family.has_loss:
+                        family.made |= {call: member} | ({None: parent} if len(member._path) == 1 else {})
                     torch._C._swap_tensor_impl(member, real)
-                    for name in ("_value", "_family", "_make"):
+                    for name in ("_value", "_family", "_path", "_parent", "_layer_input"):
                         del vars(member)[name]
                     member.__class__, real.__class__ = Tensor, Logits  # type: ignore[assignment]
+                    if family.has_loss and member.grad_fn is not None:
+                        _refuse_capture(member)
+
+
+def _refuse_capture(logits: Tensor) -> None:
+    """``autograd.grad`` would give these logits' gradient without the part from their chunked loss."""
+    node: Any = logits.grad_fn
+    onward = [following for following, _ in node.next_functions if following is not None]
+
+    def check(_: Tensor) -> None:
+        if not any(hasattr(each, "variable") or torch._C._will_engine_execute_node(each) for each in onward):
+            raise RuntimeError(_OUT_OF_REACH)
+
+    logits._backward_hooks = OrderedDict({_OURS: check})  # ``register_hook`` would count as a hook of the user's.
+    node._register_hook_dict(logits)
+
+
+def _is_watched(logits: Tensor) -> bool:
+    return logits.retains_grad or any(key != _OURS for key in logits._backward_hooks or ())
 
 
 class _StandIn(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, value: _Value, *_: Tensor | None) -> Tensor:
+    def forward(ctx: Any, value: Value, *_: Tensor | None) -> Tensor:
         ctx.value, blank = value, value.blank()
         return Tensor._make_wrapper_subclass(Logits, blank.shape, dtype=blank.dtype, device=value.hidden.device)
 
@@ -129,18 +147,20 @@ class _StandIn(torch.autograd.Function):
         return None, *(found.pop(0) if need else None for need in needed)
 
 
-def _deferred(value: _Value, family: _Family, call: Callable[[], Tensor]) -> Logits:
+def _deferred(value: Value, family: _Family, call: _Call, parent: Any) -> Logits:
     has_grad, is_inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
-    def make() -> Tensor:
+    def make(parent: Any) -> Tensor:
         with torch.inference_mode(is_inference), torch.set_grad_enabled(has_grad), torch._C._DisableAutocast():
-            return call()
+            return call(parent)
 
     value = value if has_grad else value.detached()
     with off_tape(), as_host():
         apply: Any = super(torch.autograd.function._SingleLevelFunction, _StandIn).apply
         logits = apply(value, value.hidden, value.weight, value.bias)
-    logits._value, logits._family, logits._make = value, family, make
+    path, layer_input = (parent._path, parent._layer_input) if type(parent) is Logits else ((), parent[0])
+    logits._value, logits._family, logits._parent = value, family, parent
+    logits._path, logits._layer_input = (*path, make), layer_input
     family.members.append(weakref.ref(logits))
     return logits
 
@@ -168,7 +188,8 @@ def defer(hidden: Tensor, weight: Tensor, bias: Tensor | None, make_room: Callab
     if hidden.device != weight.device or any(t.dtype is not weight.dtype for t in tensors_in([hidden, bias])):
         return F.linear(hidden, weight, bias)
     family = _Family(make_room, _saved_tensor_hooks())
-    return _deferred(_Value(hidden, weight, bias, hidden.dim() - 1), family, lambda: F.linear(hidden, weight, bias))
+    operands = hidden, weight, bias
+    return _deferred(Value(*operands, hidden.dim() - 1), family, lambda given: F.linear(*given), operands)
 
 
 def _saved_tensor_hooks() -> Any:
@@ -185,69 +206,15 @@ def _put_off(function: Any, logits: Logits, args: Any, kwargs: dict[str, Any]) -
     if "out" in kwargs or kwargs.get("inplace") or kwargs.get("copy"):
         return None
     args, kwargs = map_tensors(Tensor.clone, (args, kwargs)) if name == "__getitem__" else (args, kwargs)
-    if name == "detach":
-        after: _Value | None = value.detached()
-    elif name in _ON_EACH:
-        after = _on_each(function, logits, args, kwargs)
-        if after is value:
-            return logits
-    elif name in _PERMUTES:
-        marked = torch.empty([1 + (dim == value.dim) for dim in range(logits.dim())], device="meta")
-        dim = function(marked, *args, **kwargs).shape.index(2)
-        after = replace(value, hidden=function(value.hidden, *args, **kwargs), dim=dim)
-    elif name in _RESHAPES:
-        after = _reshaped(value, function(value.blank(), *args, **kwargs))
-    else:
-        after = _indexed(value, *args) if name == "__getitem__" else None
-    if after is None:
-        return None
+    after = value_after(function, value, args, kwargs)
+    if after is None or after is value:
+        return None if after is None else logits
 
-    def call() -> Tensor:
-        result = function(logits, *args, **kwargs)
-        return result.view_as(result) if result is logits else result
+    def call(parent: Tensor) -> Tensor:
+        result = function(parent, *args, **kwargs)
+        return result.view_as(result) if result is parent else result
 
-    return _deferred(after, logits._family, call)
-
-
-def _on_each(function: Any, logits: Logits, args: Any, kwargs: dict[str, Any]) -> _Value | None:
-    value, probe = logits._value, torch.empty(0, dtype=logits.dtype, device=logits.device)
-    converts = name_of(function) in ("to", "type", "type_as")
-    if (not converts and tensors_in((args, kwargs))) or kwargs.get("rounding_mode"):
-        return None
-    with off_tape():
-        result = function(probe, *args, **kwargs)
-    if not isinstance(result, Tensor) or result.device != probe.device or not result.is_floating_point():
-        return None
-    if result is probe:
-        return value
-    dtype = result.dtype
-    step = (lambda rows: rows.to(dtype)) if converts else (lambda rows: function(rows, *args, **kwargs))
-    return replace(value, steps=(*value.steps, step))
-
-
-def _reshaped(value: _Value, after: Tensor) -> _Value | None:
-    before = value.blank()
-    if after.shape == before.shape and after.dtype is before.dtype:
-        return replace(value)
-    if value.dim != before.dim() - 1 or after.shape[-1:] != before.shape[-1:] or after.dtype is not before.dtype:
-        return None
-    return replace(value, hidden=value.hidden.reshape(*after.shape[:-1], value.hidden.shape[-1]), dim=after.dim() - 1)
-
-
-def _indexed(value: _Value, index: Any) -> _Value | None:
-    items, dims = list(index) if type(index) is tuple else [index], value.hidden.dim()
-    known = all(item is None or item is ... or type(item) in (int, slice, Tensor) for item in items)
-    if not known or value.dim != dims - 1 or any(type(i) is Tensor and i.dtype is torch.uint8 for i in items):
-        return None
-    masks = [item for item in items if type(item) is Tensor and item.dtype is torch.bool]
-    taken = sum(item is not None and item is not ... for item in items) + sum(mask.dim() - 1 for mask in masks)
-    at = next((position for position, item in enumerate(items) if item is ...), len(items))
-    items[at : at + 1] = [slice(None)] * (dims - taken)
-    if taken > dims or type(classes := items.pop()) is not slice:
-        return None
-    hidden = value.hidden[(*items, slice(None))]
-    steps = value.steps if classes == slice(None) else (*value.steps, lambda rows: rows[..., classes])
-    return replace(value, hidden=hidden, dim=hidden.dim() - 1, steps=steps)
+    return _deferred(after, logits._family, call, logits)
 
 
 def _loss(logits: Logits, target: Tensor, *, size_average: Any = None, reduce: Any = None, **options: Any) -> Any:
@@ -257,7 +224,11 @@ def _loss(logits: Logits, target: Tensor, *, size_average: Any = None, reduce: A
         return None
     if target.shape != shape[:1] + shape[2:] or any(tensor.requires_grad for tensor in tensors_in(options)):
         return None
-    return loss.cross_entropy(value.hidden.movedim(1, -1), (value.weight, value.bias), value.steps, target, **options)
+    logits._family.has_loss |= logits.requires_grad and torch.is_grad_enabled()
+    hidden, head = value.hidden.movedim(1, -1), (value.weight, value.bias)
+    layer_input = logits._layer_input if hidden.requires_grad else logits._layer_input.detach()
+    watched = functools.partial(logits._family.watched, logits._path)
+    return loss.cross_entropy(hidden, head, value.steps, target, layer_input, watched, **options)
 
 
 class DeferringHead(TorchFunctionMode):

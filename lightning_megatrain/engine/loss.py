@@ -4,7 +4,7 @@ That costs one more product than taking the gradient in the forward would. In re
 gradient, so loss scaling, weights for each token and several backwards all work as they do on whole logits.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,8 @@ _LARGEST_CHUNK = 2**27
 """Elements."""
 
 Step = Callable[[Tensor], Tensor]
+Watched = Callable[[], tuple[Tensor, Sequence[Tensor | None]] | None]
+"""If the logits have since been made and given a hook: those, in rows, and the layer's input, weight and bias."""
 
 
 def logits_of(hidden: Tensor, weight: Tensor, bias: Tensor | None, steps: tuple[Step, ...]) -> Tensor:
@@ -41,29 +43,36 @@ class _Recipe:
     steps: tuple[Step, ...]
     options: dict[str, Any]
     autocast: dict[str, Any]
+    watched: Watched
 
-    def losses(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, scale: Any) -> Tensor:
+    def losses(self, logits: Tensor, target: Tensor, scale: Tensor | None) -> Tensor:
         with torch.autocast(**self.autocast):
-            # The logits have no name here, so they are freed as soon as the loss has their log-softmax.
-            return F.cross_entropy(
-                logits_of(hidden, weight, bias, self.steps), target, scale, reduction="none", **self.options
-            )
+            return F.cross_entropy(logits, target, scale, reduction="none", **self.options)
+
+    def chunk(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, scale: Any) -> Tensor:
+        return self.losses(logits_of(hidden, weight, bias, self.steps), target, scale)
 
 
 class _Losses(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, recipe: _Recipe, *tensors: Any) -> Tensor:
+    def forward(ctx: Any, recipe: _Recipe, layer_input: Tensor, *tensors: Any) -> Tensor:
         ctx.recipe = recipe
         ctx.save_for_backward(*tensors)
         hidden, weight, bias, target, scale = tensors
         chunks = _chunks(len(hidden), weight)
-        return torch.cat([recipe.losses(hidden[rows], weight, bias, target[rows], scale) for rows in chunks])
+        return torch.cat([recipe.chunk(hidden[rows], weight, bias, target[rows], scale) for rows in chunks])
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, target, scale = ctx.saved_tensors
-        needed, nested = ctx.needs_input_grad[1:4], torch.is_grad_enabled()
+        needed, nested = ctx.needs_input_grad[2:5], torch.is_grad_enabled()
         with torch.enable_grad():
+            if whole := ctx.recipe.watched():
+                losses, operands = ctx.recipe.losses(whole[0], target, scale), whole[1]
+                leaves = [tensor for tensor, need in zip(operands, needed, strict=True) if need]
+                found = list(torch.autograd.grad(losses, leaves, upstream, retain_graph=True, create_graph=nested))
+                first, *rest = (found.pop(0) if need else None for need in needed)
+                return None, first, None, *rest, None, None
             # Aliases, so that each gradient stops here.
             hidden, weight, bias = (
                 tensor if not need else tensor.view_as(tensor) if nested else tensor.detach().requires_grad_()
@@ -74,7 +83,7 @@ class _Losses(torch.autograd.Function):
         for rows in _chunks(len(hidden), weight):
             with torch.enable_grad():
                 operands = hidden[rows], weight, bias
-                losses = ctx.recipe.losses(*operands, target[rows], scale)
+                losses = ctx.recipe.chunk(*operands, target[rows], scale)
             wanted = {index: operands[index] for index in range(3) if needed[index]}
             found = list(torch.autograd.grad(losses, list(wanted.values()), upstream[rows], create_graph=nested))
             for index in wanted:
@@ -85,7 +94,7 @@ class _Losses(torch.autograd.Function):
                 else:
                     sums[index] = found.pop(0).to(torch.promote_types(weight.dtype, torch.float32))
         summed = (sums.pop(index).to(weight.dtype) if needed[index] else None for index in (1, 2))
-        return None, torch.cat(parts) if parts else None, *summed, None, None
+        return None, None, torch.cat(parts) if parts else None, *summed, None, None
 
 
 def cross_entropy(
@@ -93,6 +102,8 @@ def cross_entropy(
     head: tuple[Tensor, Tensor | None],
     steps: tuple[Step, ...],
     target: Tensor,
+    layer_input: Tensor,
+    watched: Watched,
     *,
     weight: Tensor | None = None,
     ignore_index: int = -100,
@@ -102,8 +113,8 @@ def cross_entropy(
     """``hidden`` has a row for each element of ``target``. The keywords are those of torch's function."""
     kind = hidden.device.type
     autocast = dict(device_type=kind, dtype=torch.get_autocast_dtype(kind), enabled=torch.is_autocast_enabled(kind))
-    recipe = _Recipe(steps, dict(ignore_index=ignore_index, label_smoothing=label_smoothing), autocast)
-    losses = _Losses.apply(recipe, hidden.reshape(-1, hidden.shape[-1]), *head, target.reshape(-1), weight)
+    recipe = _Recipe(steps, dict(ignore_index=ignore_index, label_smoothing=label_smoothing), autocast, watched)
+    losses = _Losses.apply(recipe, layer_input, hidden.reshape(-1, hidden.shape[-1]), *head, target.reshape(-1), weight)
     if reduction == "none":
         return losses.view(target.shape)
     total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))

@@ -20,6 +20,11 @@ def graph_is_retained() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def hooks_made() -> int:
+    """Grows with each hook that is put on a tensor or an autograd node, as a module's backward hook does each step."""
+    return torch.utils.hooks.RemovableHandle.next_id
+
+
 def under_compile() -> bool:
     """Whether the caller runs, uncompiled, somewhere below a ``torch.compile`` call."""
     return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None

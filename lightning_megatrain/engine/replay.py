@@ -56,6 +56,13 @@ class RandomState:
         self._device, self._generator = device, generator or (torch.default_generator if device.type == "cpu" else None)
         self._state = self._get()
 
+    @classmethod
+    def before(cls, device: torch.device, args: Any, kwargs: dict[str, Any]) -> "RandomState":
+        return cls(device, next((a for a in (*args, *kwargs.values()) if isinstance(a, torch.Generator)), None))
+
+    def rewind(self) -> None:
+        self._set(self._state)
+
     def _get(self) -> Tensor:
         if self._generator is not None:
             return self._generator.get_state()
@@ -70,7 +77,7 @@ class RandomState:
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         now = self._get()
-        self._set(self._state)
+        self.rewind()
         try:
             yield
         finally:

@@ -29,7 +29,7 @@ class Outside(Protocol):
     def forget(self, storage: torch.UntypedStorage) -> None: ...
 
 
-class Tape(TorchDispatchMode):
+class Unobtrusive(TorchDispatchMode):
     # Without these two, flex_attention raises and a compiled function first called here stays eager for good.
     supports_higher_order_operators = True
 
@@ -37,6 +37,8 @@ class Tape(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
+
+class Tape(Unobtrusive):
     def __init__(self, device: torch.device, outside: Outside) -> None:
         super().__init__()
         self._device, self._outside = device, outside
@@ -72,8 +74,7 @@ class Tape(TorchDispatchMode):
                 return result
         step = Step(op, facts, None, {}, [], [], [], None, facts.is_replayable)
         if facts.is_random:
-            generator = next((a for a in (*args, *kwargs.values()) if isinstance(a, torch.Generator)), None)
-            step.random = RandomState(self._device, generator)
+            step.random = RandomState.before(self._device, args, kwargs)
         written = [tensor for tensor in facts.written(args, kwargs) if self._follows(tensor)] if facts.writes else []
         if written and facts.only_writes and not any(tensor.untyped_storage() in self._made for tensor in written):
             for tensor in written:  # No replay will need this op, so its arguments need no copy.

@@ -46,9 +46,9 @@ def free_device_bytes(device: torch.device) -> int | None:
         return None
 
 
-def allocated_bytes(device: torch.device) -> int:
-    """The public function sorts all of the allocator's statistics first, which is too slow for each block."""
-    return torch._C._accelerator_getDeviceStats(device.index or 0)["allocated_bytes"]["all"]["current"]
+def allocated_bytes(device: torch.device, which: str = "current") -> int:
+    """Or the ``"peak"``. The public function sorts all of the allocator's statistics first, which is slow."""
+    return torch._C._accelerator_getDeviceStats(device.index or 0)["allocated_bytes"]["all"][which]
 
 
 @contextlib.contextmanager

@@ -83,8 +83,12 @@ class Lane:
             self._changed.wait_for(lambda: job.is_done)
 
     def _has_arrived(self, job: Job) -> bool:
+        if job.after is None:
+            return True
         try:
-            return job.after is None or job.after.query()
+            if self._device is not None:  # The current device is each thread's own.
+                torch.accelerator.set_device_index(self._device.index or 0)
+            return job.after.query()
         except RuntimeError as error:  # The device has failed.
             job.error = error
             return True
@@ -114,8 +118,6 @@ class Lane:
             job.error = error
 
     def _serve(self) -> None:
-        if self._device is not None:
-            torch.accelerator.set_device_index(self._device.index or 0)
         torch.set_grad_enabled(False)
         while True:
             with self._changed:

@@ -49,7 +49,7 @@ class Parcels:
             with torch._C._DisableTorchDispatch():
                 arrived = whole.claim()
                 outputs = [arrived.new_empty(size) for size in sizes]
-                torch.split_with_sizes_copy(arrived, sizes, out=outputs)
+                torch._foreach_copy_(outputs, arrived.split(sizes))
             return dict(zip(order, outputs, strict=True))
 
         def part(index: int, _: Tensor) -> Tensor:

@@ -18,8 +18,17 @@ class DeferredInterrupt:
     def _receive(self, *arguments: Any) -> None:
         self._received = arguments
 
-    def close(self) -> None:
-        if self._handler is not None:
+    def stop_deferring(self) -> None:
+        """The next Ctrl-C acts at once. One that was received still waits for :meth:`close`."""
+        if self._handler is not None and signal.getsignal(signal.SIGINT) == self._receive:
             signal.signal(signal.SIGINT, self._handler)
-            if self._received is not None:
-                self._handler(*self._received)
+
+    def close(self) -> None:
+        self.stop_deferring()
+        received, self._received = self._received, None
+        if received is not None:
+            self._handler(*received)
+
+    @property
+    def was_received(self) -> bool:
+        return self._received is not None

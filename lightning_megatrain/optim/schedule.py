@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ..engine.engine import Engine
 from ..engine.host_tensor import HostTensor
-from ..engine.modes import graph_is_retained
+from ..engine.modes import graph_is_retained, hooks_made
 from ..engine.weight import Weight
 from ..memory import timeline
 from ..memory.lane import Job
@@ -73,6 +73,8 @@ class Schedule:
     def _submit(self, weight: Weight, update: Update) -> None:
         def work() -> None:
             try:
+                for delivery in deliveries:
+                    delivery.outcome()
                 workers.run(update.tasks, update.traffic)
             except BaseException:
                 self.has_failed = True
@@ -80,7 +82,8 @@ class Schedule:
 
         workers = self._engine.workers
         weight.before_write()
-        job = workers.lane.submit("update", work, weight.gradient.hand_over(), weight.turn)
+        after, deliveries = weight.gradient.last_download(), weight.gradient.hand_over()
+        job = workers.lane.submit("update", work, after, weight.turn)
         self._jobs.append(job)
         weight.weights.occupy(job, [weight.parameter, update.gradient.tensor, *update.state])
         update.commit()
@@ -92,10 +95,16 @@ class Schedule:
             self._jobs.popleft().outcome()
 
     def finish(self) -> None:
-        """Wait for every update that has started."""
+        """Wait for every update that has started, also if one has failed."""
+        failure = None
         while self._jobs:
-            self._jobs[0].wait()
+            try:
+                self._jobs[0].wait()
+            except Exception as error:
+                failure = failure or error
             self._jobs.popleft()
+        if failure is not None:
+            raise failure
 
     # During the backward
 
@@ -123,9 +132,12 @@ class Schedule:
 
     def updating(self, plan: Planner, before_update: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
         """See Note [Hidden update]."""
+        hooks = hooks_made()
 
         def whole(weight: Weight) -> None:
             if weight.is_needed or weight.is_being_updated or len(weight.sharing) > 1 or weight.has_detour:
+                return
+            if hooks_made() != hooks:
                 return
             tensor = weight.gradient.landing_place
             if tensor is not None and (update := plan(Collected(weight.parameter, tensor, weight.gradient))):

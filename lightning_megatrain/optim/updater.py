@@ -46,6 +46,7 @@ class Updater:
         self._exit = contextlib.ExitStack()
         self._taken: list[Optimizer] = []
         self._schedule = Schedule(engine)
+        self._interrupt = DeferredInterrupt()
         self._closure: tuple[Stepper, Callable[[], None]] | None = None
         """While the closure of a known optimizer runs: its stepper, and what to call before a weight moves."""
         self._is_torn = False
@@ -205,7 +206,7 @@ class Updater:
             return loss
 
         was_torn, self._is_torn = self._is_torn, False
-        with as_host(), contextlib.closing(interrupt):
+        with as_host(), self._holding(interrupt):
             try:
                 if uses_kernel:
                     result = step(*args, closure=evaluate, **kwargs)
@@ -229,9 +230,25 @@ class Updater:
                 job()
             if weights is not None:
                 weights.policy.updates += 1
+                self._engine.sample_memory()
                 for tensor in tensors_in(list(optimizer.state.values())):
                     self._engine.share_state(tensor)
         return result
+
+    @contextlib.contextmanager
+    def _holding(self, interrupt: DeferredInterrupt) -> Iterator[None]:
+        """After a whole step, Ctrl-C waits on, until Lightning has counted that step and run its schedulers."""
+        try:
+            yield
+        except BaseException:
+            interrupt.close()
+            raise
+        interrupt.stop_deferring()
+        if interrupt.was_received:
+            self._interrupt = interrupt
+
+    def let_interrupt_through(self) -> None:
+        self._interrupt.close()
 
     def _update(self, optimizer: Optimizer, stepper: Stepper | None, early: list[Tensor]) -> list[Tensor]:
         """Step what is ours, and get the rest ready for the optimizer's own code. Returns what was stepped."""

@@ -4,7 +4,7 @@ A forward or a backward lasts as long as the busiest of the device, the link's t
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 KEEP, OFFLOAD, RECOMPUTE = "keep", "offload", "recompute"
 EARLY, FOLDED, LATE, EXPOSED = "early", "folded", "late", "exposed"
@@ -110,7 +110,9 @@ def step_seconds(workload: Workload, placement: Placement, hardware: Hardware) -
     rest = Work(final.flops, final.up, final.down, max(final.host - update.first, 0))
     if update.timing == EARLY:
         apart = first.seconds(hardware) + backward.seconds(hardware)
-        ends = max(apart, (first + backward + rest).seconds(hardware))
+        # Between the last block's update and its next gradient, the host has nothing to do.
+        idle = (blocks[-1].flops + blocks[-1].backward_flops) / hardware.flops if blocks else 0
+        ends = max(apart, replace(first + backward + rest, flops=0).seconds(hardware) + idle)
     else:
         phases = {FOLDED: (first, backward + rest), LATE: (first + rest, backward), EXPOSED: (first, backward, rest)}
         ends = sum(phase.seconds(hardware) for phase in phases[update.timing])

@@ -1,7 +1,7 @@
 """One ``fit``, ``validate``, ``test`` or ``predict``: plans it, and owns its engine and its updater."""
 
 from collections.abc import Callable, Collection, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from ..engine.sizing import block_size, fixed_bytes, held_bytes, host_size
 from ..memory import cuda
 from ..memory.codecs import BY_SETTING
 from ..memory.system import available_host_bytes, resident_bytes
+from ..optim.interrupts import DeferredInterrupt
 from ..optim.stepper import is_known
 from ..optim.updater import Updater
 from ..planning.cost import Placement, Workload
@@ -109,12 +110,11 @@ class Run:
             self.formats.allow_rounding(True)
 
     def close(self) -> None:
-        try:
+        with closing(DeferredInterrupt()) as interrupt, closing(self.engine):
+            interrupt.defer()  # The last update may still be running.
             self.formats.allow_rounding(False)
             self.formats.notice_thawing()
             self.updater.close()
-        finally:
-            self.engine.close()
 
 
 def _check_parameters(module: Any) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 
 from ..config import PRESETS, ConfigSource, resolve_config
-from ..engine.modes import as_host
+from ..engine.modes import as_host, hooks_made
 from ..memory import noise
 from ..optim.adam import steps_as
 from ..optim.fold import Window
@@ -163,8 +163,8 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
             )
         if isinstance(exception, torch.OutOfMemoryError):
             exception.add_note(
-                "megatrain: one block's activations did not fit the device. Use a smaller batch (with "
-                "accumulate_grad_batches), smaller `blocks`, activations='recompute' or resident_blocks=0."
+                "megatrain: if this was one block's activations, use a smaller batch (with accumulate_grad_batches) "
+                "or smaller `blocks`. activations='recompute' with resident_blocks=0 leaves the most room."
                 + " Muon also needs room for its largest matrix."
                 * (self.config.optimizer == "muon")
             )
@@ -193,15 +193,24 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
     # The step
 
     def _step(self, training: bool = False) -> contextlib.AbstractContextManager[None]:
+        self._let_interrupt_through()
         return self._run.step(training) if self._run else contextlib.nullcontext()
 
+    def _let_interrupt_through(self) -> None:
+        if self._run is not None:
+            self._run.updater.let_interrupt_through()
+
+    def on_train_end(self) -> None:
+        self._let_interrupt_through()
+
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._let_interrupt_through()
         noise.start_batch(self.lightning_module.trainer.global_step, batch_idx)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         if self._run is not None:
             self._run.updater.begin_step()
-        self._hooks_made = watchers.hooks_made()
+        self._hooks_made = hooks_made()
         with self._step(training=True):
             return super().training_step(*args, **kwargs)
 
@@ -224,7 +233,7 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
         lands = is_last and self._zeroes_after_update()
         clip, by_value = max(float(trainer.gradient_clip_val or 0), 0), trainer.gradient_clip_algorithm == "value"
         needs_norm = bool(clip and not by_value) or getattr(self.precision_plugin, "scaler", None) is not None
-        unwatched = lands and watchers.hooks_made() == self._hooks_made and watchers.is_unwatched(self, self._namespace)
+        unwatched = lands and hooks_made() == self._hooks_made and watchers.is_unwatched(self, self._namespace)
         window = Window(trainer.accumulate_grad_batches, clip, by_value, is_last, needs_norm, unwatched)
         with self._run.engine.backward(update_follows=lands), self._run.updater.backward(closure_loss, window):
             return super().backward(closure_loss, optimizer, *args, **kwargs)

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from lightning_utilities.core.overrides import is_overridden
-from torch.utils.hooks import RemovableHandle
 
 _ZEROING = ("optimizer_step", "optimizer_zero_grad", "on_before_zero_grad")
 _BEFORE_UPDATE = ("backward", "on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
@@ -23,11 +22,6 @@ def _overrides(module: Any, namespace: Any, hooks: tuple[str, ...]) -> bool:
 def zeroes_after_update(module: Any, namespace: Any) -> bool:
     """Whether it is certain that gradients are zeroed between an update and the next backward."""
     return module.automatic_optimization and not _overrides(module, namespace, _ZEROING)
-
-
-def hooks_made() -> int:
-    """Grows with each hook that is put on a tensor or an autograd node, as a module's backward hook does each step."""
-    return RemovableHandle.next_id
 
 
 def is_unwatched(strategy: Any, namespace: Any) -> bool:

@@ -1,7 +1,6 @@
 """How many tokens a step fit one cap, where activations are the problem: a 50M Llama on the simulated device."""
 
 import argparse
-import gc
 import logging
 
 import harness
@@ -28,8 +27,6 @@ def peak(streamed, sequences, cap):
     size = f"{sum(p.numel() for p in module.parameters()) / 1e6:.0f}M parameters, {sequences * LENGTH:,} tokens"
     outcome = "out of memory" if used is None else f"{used / 2**20:,.0f} MiB, losses {[*map(float, module.notes)]}"
     print(f"{'megatrain' if streamed else 'plain'}, {size}: {outcome}", flush=True)
-    del module, model, trainer
-    gc.collect()
     return used
 
 

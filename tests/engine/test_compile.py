@@ -84,6 +84,12 @@ class AsksForTheDtype(Layer):
         return super().forward(x) * (1 if self.up.weight.dtype is torch.float32 else 2)
 
 
+class HooksOneLayer(Task):
+    def on_train_batch_start(self, *_):
+        if self.global_step in (0, 2):
+            self.net[1 + self.global_step // 2].up.register_forward_hook(lambda _, __, output: output * 2)
+
+
 class Checkpointed(Task):
     def forward(self, x):
         for layer in self.net:
@@ -93,7 +99,15 @@ class Checkpointed(Task):
 
 @pytest.mark.streaming
 @pytest.mark.parametrize(
-    "task, layer", [(Task, Normalised), (Task, Counts), (Task, Clamps), (Task, AsksForTheDtype), (Checkpointed, Layer)]
+    "task, layer",
+    [
+        (Task, Normalised),
+        (Task, Counts),
+        (Task, Clamps),
+        (Task, AsksForTheDtype),
+        (Checkpointed, Layer),
+        (HooksOneLayer, Layer),
+    ],
 )
 def test_side_effects_happen_once_and_weights_look_as_they_are(task, layer, graphs):
     both_ways(lambda: task(stack(layer), optimizer=sgd), settings=COMPILE, precision="bf16-mixed")

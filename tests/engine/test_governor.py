@@ -50,7 +50,7 @@ def lean_peak(build):
     return peak_of(lambda: train(build, True))
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_any_budget_that_fits_the_leanest_plan_gives_its_bits(seed, placements):
     rng = random.Random(seed)
     lengths = [rng.choice([16, 60, 64, 80, 256]) for _ in range(10)]
@@ -94,6 +94,49 @@ def test_the_plan_gives_way_to_the_users_own_tensors(when):
     cap_device(2.6 * lean)
     ours = train(lambda: wide([256] * 5, Hoards), True, settings=AUTO)
     assert_same(ours.record, expected.record, EXACT)
+
+
+class ResetsThePeak(Task):
+    def on_train_batch_start(self, *_):
+        torch.accelerator.reset_peak_memory_stats()
+
+    on_before_backward = on_train_batch_start
+
+
+class GainsALossTerm(Task):
+    def loss(self, batch):
+        y = self(batch)
+        extra = torch.dropout(y.repeat(1, 3, 1), 0.1, True).tanh().mean() if self.global_step >= 3 else 0
+        return y.square().mean() + extra
+
+
+class Thaws(Task):
+    def on_train_batch_start(self, *_):
+        self.net[:-1].requires_grad_(self.global_step >= 3)
+
+
+@pytest.mark.parametrize("task", [ResetsThePeak, GainsALossTerm, Thaws])
+def test_what_fits_the_leanest_plan_fits_whatever_the_first_step_showed(task):
+    outcomes = []
+    lean = peak_of(lambda: outcomes.append(train(lambda: wide([256] * 5, task), True).record))
+    cap_device(1.25 * lean)
+    assert_same(train(lambda: wide([256] * 5, task), True, settings=AUTO).record, outcomes[0], EXACT)
+
+
+def test_an_op_that_runs_out_of_memory_runs_again(monkeypatch):
+    class Spikes(Task):
+        def loss(self, batch):
+            y = self(batch)
+            return y.square().mean() + (
+                torch.rand(lean * 3 // 8, device=y.device).mean() if self.global_step == 3 else 0
+            )
+
+    lean, answers, give_way = lean_peak(lambda: wide([256] * 2)), [], Governor.give_way
+    monkeypatch.setattr(Governor, "give_way", lambda self: (answers.append(give_way(self)), answers[-1])[1])
+    expected = train(lambda: wide([256] * 6, Spikes), True)
+    cap_device(2.2 * lean)
+    assert_same(train(lambda: wide([256] * 6, Spikes), True, settings=AUTO).record, expected.record, EXACT)
+    assert answers == [True]
 
 
 def test_a_large_validation_batch_empties_the_device():

@@ -114,6 +114,21 @@ def hooked(task, z, y):
     return flat(task, z, y)
 
 
+def hooked_after_the_loss(task, z, y):
+    value = CHUNKED["shifted"](task, z, y)
+    z.argmax(-1)
+    z.register_hook(lambda gradient: (task.note(gradient.sum(0)), gradient * 3)[1])
+    return value
+
+
+def retained_after_the_loss(task, z, y):
+    z = z.mT
+    value = F.cross_entropy(z, y)
+    z.retain_grad()
+    task.on_after_backward = lambda: task.note(z.grad)
+    return value
+
+
 WHOLE = {
     "accuracy": accuracy,
     "z loss": lambda task, z, y: flat(task, z, y) + z.logsumexp(-1).square().mean() * 1e-2,
@@ -129,6 +144,8 @@ WHOLE = {
     "read without grad": read_without_grad,
     "weight written first": weight_written_first,
     "hooked": hooked,
+    "hooked after the loss": hooked_after_the_loss,
+    "retained after the loss": retained_after_the_loss,
 }
 
 
@@ -156,6 +173,19 @@ def test_the_loss_is_taken_in_chunks(name, counts, where):
 def test_any_other_use_gets_the_right_tensor(name, counts):
     both_ways(lambda: Predicts(WHOLE[name]))
     assert counts["whole"] or name == "vmap"
+
+
+@pytest.mark.streaming
+@pytest.mark.parametrize("use", [flat, WHOLE["z loss"]], ids=["alone", "with a z loss"])
+def test_differentiating_a_chunked_loss_by_its_logits_is_refused_with_a_fix(use):
+    def saliency(task, z, y):
+        value = use(task, z, y)
+        task.note(torch.autograd.grad(value, z, retain_graph=True, allow_unused=True)[0])
+        return value
+
+    with pytest.raises(RuntimeError, match="requires_grad_"):
+        train(lambda: Predicts(saliency), True)
+    both_ways(lambda: Predicts(lambda task, z, y: saliency(task, z.requires_grad_(), y)))
 
 
 @pytest.mark.streaming

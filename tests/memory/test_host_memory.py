@@ -1,12 +1,10 @@
 import pytest
 from benchmarks.host_memory import ROWS, growth
 
-pytestmark = pytest.mark.simulated
-
-SLOW = [pytest.param(*case, marks=pytest.mark.thorough) for case in [("exact", 1), ("exact", 2), ("8bit", 1)]]
+pytestmark = [pytest.mark.simulated, pytest.mark.thorough]
 
 
-@pytest.mark.parametrize("row, accumulate", [("8bit, fold", 1), *SLOW])
+@pytest.mark.parametrize("row, accumulate", [("8bit, fold", 1), ("exact", 1), ("exact", 2), ("8bit", 1)])
 def test_bytes_per_added_parameter(row, accumulate):
     limit = ROWS[row][accumulate]
     setup, training, *_ = growth(accumulate=accumulate, settings=ROWS[row][0], shape=(768, 6, 12))

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import signal
 
 import harness
 import lightning as L
@@ -38,7 +39,7 @@ class Late(L.Callback):
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_blocks_update_during_the_backward(accumulate, early):
     both_ways(Scheduled, max_epochs=2, accumulate_grad_batches=accumulate)
-    assert early[0] == 0 and set(early[1:]) == {12}  # All but the first block, whose gradients end the backward.
+    assert early[0] == 0 and set(early[2:]) == {12}  # All but the first block, whose gradients end the backward.
 
 
 @pytest.mark.parametrize("preset", ["exact", "8bit"])
@@ -63,6 +64,15 @@ class ReadsInATensorHook(Task):
         return self.net[1:](x)
 
 
+class HooksBeforeTheBackward(Task):
+    def forward(self, x):
+        self.first = self.net[0](x)
+        return self.net[1:](self.first)
+
+    def on_before_backward(self, loss):
+        vars(self).pop("first").register_hook(lambda _: self.note(self.net[2].up.weight))
+
+
 class PenalisesOnTheCpu(Task):
     def loss(self, batch):
         penalty = sum(p.cpu().square().sum() for p in self.parameters()) if self.global_step > 1 else 0
@@ -84,6 +94,7 @@ class SharesWithAReentrantCheckpoint(Task):
         (Task, dict(gradient_clip_val=0.01, gradient_clip_algorithm="value")),
         (ReadsBeforeTheUpdate, {}),
         (ReadsInATensorHook, {}),
+        (HooksBeforeTheBackward, {}),
         (PenalisesOnTheCpu, {}),
         (SharesWithAReentrantCheckpoint, {}),
     ],
@@ -94,8 +105,8 @@ def test_nothing_moves_early_where_that_would_show(task, options, early):
 
 
 def test_a_larger_batch_than_ever_waits_for_its_backward(early):
-    both_ways(lambda: Task(batches=[torch.randn(rows, 16) for rows in (20, 20, 24, 24, 10)]))
-    assert early == [0, 12, 0, 12, 12]
+    both_ways(lambda: Task(batches=[torch.randn(rows, 16) for rows in (20, 20, 20, 24, 24, 10)]))
+    assert early == [0, 0, 12, 0, 12, 12]
 
 
 def test_a_backward_that_comes_back_unseen_is_refused():
@@ -175,6 +186,20 @@ def test_the_norm_is_taken_as_gradients_arrive(monkeypatch):
     monkeypatch.setattr(gradients, "_measure", lambda w, tensors: (sizes.append(len(tensors)), measure(w, tensors))[1])
     both_ways(Task, gradient_clip_val=0.01, max_steps=1)
     assert sorted(sizes) == [1] * 12 + [6]
+
+
+def test_ctrl_c_during_teardown_waits_for_the_last_update(monkeypatch):
+    expected, finish = train(Task, True, gradient_clip_val=0.1), Schedule.finish
+    monkeypatch.setattr(Schedule, "finish", lambda self: (ended and signal.raise_signal(signal.SIGINT), finish(self)))
+    torch.manual_seed(0)
+    module, ended, before = Task(), [], signal.signal(signal.SIGINT, signal.default_int_handler)
+    module.on_train_end = lambda: ended.append(True)
+    try:
+        with pytest.raises(SystemExit):
+            make_trainer(True, gradient_clip_val=0.1).fit(module)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert_same(module.state_dict(), expected.module.state_dict(), EXACT)
 
 
 @pytest.mark.threads

@@ -134,6 +134,7 @@ def test_ctrl_c_waits_for_the_update(kind, where, monkeypatch):
     torch.manual_seed(0)
     with fault_in_the_third_update(interrupt, kind, monkeypatch) as optimizer, pytest.raises(SystemExit):
         make_trainer(True, where).fit(module := FailsOnTheThirdStep(optimizer=optimizer))
+    assert module.global_step == next(iter(module.trainer.optimizers[0].state.values()), {}).get("step", 3) == 3
     assert_same(module.state_dict(), expected.state_dict(), EXACT)
     assert_plain(module.net, expected.net)
 

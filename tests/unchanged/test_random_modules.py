@@ -1,14 +1,31 @@
 """Random module trees under random Trainer options, trained both ways."""
 
+import functools
 import os
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import TO_16_BIT_ROUNDING, TO_ROUNDING, Layer, Task, Validated, adamw, both_ways, sgd
+from harness import (
+    AUTO,
+    EXACT,
+    TO_16_BIT_ROUNDING,
+    TO_ROUNDING,
+    Layer,
+    Task,
+    Validated,
+    adamw,
+    assert_same,
+    both_ways,
+    sgd,
+    train,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+from lightning_megatrain.engine import governor
+from lightning_megatrain.planning.cost import Placement
 
 SEEDS = range(int(os.environ.get("RANDOM_MODULES", 60)))
 
@@ -75,13 +92,31 @@ class RandomTask(Validated, Task):
     pass
 
 
+def random_task(seed):
+    rng, made = random.Random(seed), []
+    net = nn.Sequential(*(random_tree(rng, made, 2) for _ in range(3)), nn.Linear(16, 4))
+    return RandomTask(net, [torch.randn(rng.choice([8, 40]), 16) for _ in range(5)], rng.choice([adamw, sgd]))
+
+
+@pytest.mark.streaming
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 3])
+def test_a_random_placement_changes_no_bit(seed, monkeypatch):
+    def place(workload, *_, **__):
+        modes = tuple(rng.choice(block.modes) for block in workload.blocks)
+        resident = frozenset(index for index in range(len(modes)) if rng.random() < 0.5)
+        return Placement(modes, resident, rng.choice([1, 4]) * workload.window)
+
+    rng = random.Random(seed)
+    monkeypatch.setattr(governor, "best_placement", place)
+    monkeypatch.setattr(governor, "_TIGHT", 0)
+    options = dict(precision=rng.choice(["32-true", "bf16-mixed"]), max_epochs=2)
+    runs = (train(lambda: random_task(seed), True, settings=settings, **options) for settings in (AUTO, {}))
+    assert_same(*(run.record for run in runs), EXACT)
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_tree_matches_plain_lightning(seed, where):
-    def build():
-        rng, made = random.Random(seed), []
-        net = nn.Sequential(*(random_tree(rng, made, 2) for _ in range(3)), nn.Linear(16, 4))
-        return RandomTask(net, [torch.randn(rng.choice([8, 40]), 16) for _ in range(5)], rng.choice([adamw, sgd]))
-
+    build = functools.partial(random_task, seed)
     rng = random.Random(-seed - 1)
     precision = rng.choice(["32-true", "bf16-mixed"])
     options = dict(precision=precision, accumulate_grad_batches=rng.choice([1, 1, 2, 3]))
