@@ -18,7 +18,9 @@ from lightning_megatrain import MegaTrainStrategy
 
 ROOT = Path(__file__).parent.parent
 QUIET = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
-FORCED = dict(activations="recompute", resident_blocks=0)
+LEANEST = dict(activations="recompute", resident_blocks=0)
+FORCED = dict(LEANEST)
+"""What a streamed run gets by default. ``pytest --auto`` changes it."""
 AUTO = dict(activations="auto", resident_blocks="auto")
 
 _device = torch.device("cpu")

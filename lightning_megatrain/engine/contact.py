@@ -35,6 +35,7 @@ from .packed import memory_of
 from .pending import restore
 from .prefetch import Prefetcher
 from .source import Source
+from .stash import is_describable
 from .use import Receiver, use
 from .weight import Weight
 from .weights import Weights
@@ -265,7 +266,7 @@ class Contact:
     def _note_products(self, function: Any, copies: Iterable[Tensor], result: Any) -> None:
         """Tell the governor the FLOPs of a call on these copies of weights."""
         convolves = name_of(function).startswith("conv")
-        for copy in copies:
+        for copy in filter(is_describable, copies):
             if copy.dim() >= 2 and (source := self.weights.source_of(copy, copy.untyped_storage())):
                 channels = result.shape[1 if convolves else -1] if result.dim() > convolves else 1
                 size = copy.numel() if convolves else copy.shape[-2] * copy.shape[-1]

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .formats import FORMATS
-from .noise import noise
+from .noise import coarse_noise, noise
 
 GROUP = 32
 INT8_KIND, INT4_KIND, LOG8_KIND = range(len(FORMATS), len(FORMATS) + 3)
@@ -57,12 +57,9 @@ def _plain(name: str, dtype: torch.dtype) -> Codec:
     return Codec(name, FORMATS[dtype], GROUP * dtype.itemsize, encode, lambda data: data.view(dtype), dtype)
 
 
-def _grouped(values: Tensor, seed: int | None) -> tuple[Tensor, Tensor]:
-    """The values in rows, and the noise of each."""
-    groups = F.pad(values.float(), (0, -values.numel() % GROUP)).view(-1, GROUP)
-    if seed is None:
-        return groups, groups.new_full((), HALF, dtype=torch.int32)
-    return groups, noise(seed, groups.numel(), groups.device).view_as(groups)
+def _grouped(values: Tensor) -> Tensor:
+    missing = -values.numel() % GROUP
+    return (F.pad(values.float(), (0, missing)) if missing else values.float()).view(-1, GROUP)
 
 
 def _top_bits(groups: Tensor) -> Tensor:
@@ -70,13 +67,17 @@ def _top_bits(groups: Tensor) -> Tensor:
     return (groups.view(torch.int32) & 0x7FFFFFFF).amax(1, keepdim=True).clamp(max=INFINITY)
 
 
-def _fraction(bits: Tensor) -> Tensor:
-    """Strictly between 0 and 1, and coarse enough that adding it to 127 cannot round up."""
-    return ((bits >> 4).float() + 0.5) * 2**-16
+def _fraction(groups: Tensor, seed: int | None) -> Tensor:
+    """Each element's noise: strictly between 0 and 1, and coarse enough that adding it to 127 cannot round up."""
+    if seed is None:
+        return groups.new_full((), ((HALF >> 4) + 0.5) * 2**-16)
+    coarse = coarse_noise(seed, groups.numel(), groups.device).float().view_as(groups)
+    return torch.add(groups.new_full((), 2**-17), coarse, alpha=2**-16)
 
 
 def _bytes(*columns: Tensor) -> Tensor:
-    return torch.cat([(column & 0xFF).to(torch.uint8) for column in columns], 1).view(-1)
+    """The low byte of each integer."""
+    return torch.cat([column.to(torch.uint8) for column in columns], 1).view(-1)
 
 
 def _two_bytes(rows: Tensor) -> Tensor:
@@ -85,12 +86,12 @@ def _two_bytes(rows: Tensor) -> Tensor:
 
 def _encode_int8(values: Tensor, seed: int | None) -> Tensor:
     """The scale is a power of two, so values that it has rounded once stay as they are, and are exact in bf16."""
-    groups, bits = _grouped(values, seed)
+    groups = _grouped(values)
     top = _top_bits(groups)
     finite = top < INFINITY
     exponent = (((top + 0x1FFFF) >> 23) - 6).clamp(min=1)
-    levels = (groups * ((254 - exponent) << 23).view(torch.float32) + _fraction(bits)).floor_()
-    return _bytes(torch.where(finite, levels, 0.0).int(), torch.where(finite, exponent, 255))
+    levels = torch.addcmul(_fraction(groups, seed), groups, ((254 - exponent) << 23).view(torch.float32)).floor_()
+    return _bytes(levels.to(torch.int8).view(torch.uint8).mul_(finite), torch.where(finite, exponent, 255))
 
 
 def _decode_int8(data: Tensor) -> Tensor:
@@ -104,15 +105,15 @@ def _level(position: Tensor) -> Tensor:
 
 def _encode_int4(values: Tensor, seed: int | None) -> Tensor:
     """Zero, eight positive levels and seven negative ones. Both ends are the group's scale."""
-    groups, bits = _grouped(values, seed)
+    groups = _grouped(values)
     top = (_top_bits(groups) + 0xFFFF) >> 16
     share = (groups.abs() / (top << 16).view(torch.float32)).nan_to_num_(0.0)
     negative = groups < 0
-    steps = 8 - negative.float()
+    steps = torch.where(negative, 7.0, 8.0).float()
     position = ((share * (4 * CURVE) + (1 - CURVE) ** 2).sqrt_() - (1 - CURVE)) * (0.5 / CURVE)
     below = torch.minimum((position * steps).trunc_(), steps - 1)
     low, high = _level(below / steps), _level((below + 1) / steps)
-    magnitude = below.int() + (share - low > _fraction(bits) * (high - low))
+    magnitude = below.to(torch.int8) + (share - low > _fraction(groups, seed) * (high - low))
     codes = torch.where(negative, -magnitude, magnitude) & 15
     top = torch.where(top < INFINITY >> 16, top, 0x7FC0)
     return _bytes(codes[:, : GROUP // 2] | codes[:, GROUP // 2 :] << 4, top, top >> 8)
@@ -135,7 +136,8 @@ def _decode_int4(data: Tensor) -> Tensor:
 
 def _encode_log8(values: Tensor, seed: int | None) -> Tensor:
     """For magnitudes: eight levels to an octave, down from the group's largest. Only zero becomes zero."""
-    groups, bits = _grouped(values, seed)
+    groups = _grouped(values)
+    bits = HALF if seed is None else noise(seed, groups.numel(), groups.device).view_as(groups)
     magnitudes = (groups.view(torch.int32) & 0x7FFFFFFF).clamp_(max=INFINITY)
     levels = (magnitudes + bits) >> 20
     top = levels.amax(1, keepdim=True)

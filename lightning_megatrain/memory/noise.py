@@ -15,6 +15,7 @@ from torch import Tensor
 from .formats import inlined
 
 _STRIDE, _FIRST, _SECOND = 0x9E3779B1, 0x7FEB352D, 0x846CA68B
+_ROW = 256
 
 _batch: tuple[int, ...] = ()
 _drawn: Counter[object] = Counter()
@@ -48,10 +49,22 @@ def noise_at(seed: Any, position: Any) -> Any:
 
 def noise(seed: int, count: int, device: torch.device) -> Tensor:
     """The twin of :func:`noise_at`. Torch has no unsigned shift, hence the masks."""
-    bits = torch.arange(count, dtype=torch.int32, device=device).mul_(_signed(_STRIDE)).add_(_signed(seed))
-    bits = bits.bitwise_xor_((bits >> 16).bitwise_and_(0xFFFF)).mul_(_signed(_FIRST))
-    bits = bits.bitwise_xor_((bits >> 15).bitwise_and_(0x1FFFF)).mul_(_signed(_SECOND))
-    return (bits >> 12).bitwise_and_(0xFFFFF)
+    return (_hashed(seed, count, device) >> 12).bitwise_and_(0xFFFFF)
+
+
+def coarse_noise(seed: int, count: int, device: torch.device) -> Tensor:
+    """The top 16 bits of :func:`noise`, without a pass to shift them."""
+    return _hashed(seed, count, device).view(torch.uint16)[1::2]
+
+
+def _hashed(seed: int, count: int, device: torch.device) -> Tensor:
+    """Each op on ``bits`` is a pass over the device's memory, so there are as few as can be."""
+    steps = torch.arange(max(_ROW, -(-count // _ROW)), dtype=torch.int32, device=device).mul_(_signed(_STRIDE))
+    bits = ((steps[: -(-count // _ROW), None] * _ROW).add_(_signed(seed)) + steps[:_ROW]).view(-1)[:count]
+    halves = bits.view(torch.int16)
+    halves[::2].bitwise_xor_(halves[1::2])
+    bits.mul_(_signed(_FIRST))
+    return bits.bitwise_xor_((bits >> 15).bitwise_and_(0x1FFFF)).mul_(_signed(_SECOND))
 
 
 def _signed(bits: int) -> int:

@@ -610,7 +610,7 @@ def test_no_block_runs_three_times(reentrant):
         model = llama()
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         simdevice.reset_counters()
-        harness.make_trainer(streamed).fit(ModelTask(model, text()))
+        harness.make_trainer(streamed, settings=harness.LEANEST).fit(ModelTask(model, text()))
         return simdevice.counters().flops
 
     assert flops(True) <= flops(False)

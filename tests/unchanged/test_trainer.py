@@ -348,7 +348,8 @@ def test_callbacks(name, where, tmp_path):
 @pytest.mark.parametrize("name", CALLBACKS)
 def test_no_callback_pulls_the_model_onto_the_device(name, tmp_path):
     module = with_example(depth=16, width=128)
-    trainer = harness.make_trainer(True, limit_train_batches=1, limit_val_batches=1, **callback_options(name, tmp_path))
+    options = callback_options(name, tmp_path) | dict(limit_train_batches=1, limit_val_batches=1)
+    trainer = harness.make_trainer(True, settings=harness.LEANEST, **options)
     assert harness.peak_of(lambda: trainer.fit(module)) < sum(p.nbytes for p in module.parameters()) / 2
 
 
