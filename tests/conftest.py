@@ -12,6 +12,7 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 def pytest_addoption(parser):
     parser.addoption("--device", choices=["sim", "cuda", "cpu"], default="sim", help="the device to stream through")
     parser.addoption("--auto", action="store_true", help="let the plan choose, where tests force a recompute")
+    parser.addoption("--threads", action="store_true", help="give the lane its real thread in every test")
     parser.addoption("--thorough", action="store_true", help="also run the slow variants of tests")
 
 
@@ -57,6 +58,7 @@ def fresh_device(request):
 
     harness.reset_device()
     is_late = request.node.get_closest_marker("latest_host") and not request.node.get_closest_marker("threads")
+    is_late = is_late and not request.config.getoption("--threads")
     with harness.latest_host() if is_late else contextlib.nullcontext():
         yield
     harness.synchronize()  # Raises a race that was found while freeing memory.

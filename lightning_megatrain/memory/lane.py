@@ -113,12 +113,12 @@ class Lane:
         assert work is not None
         try:
             if job.error is None:
-                job.result = work()
+                with torch._C.DisableTorchFunctionSubclass(), torch.no_grad():  # Here, every tensor is what it is.
+                    job.result = work()
         except BaseException as error:
             job.error = error
 
     def _serve(self) -> None:
-        torch.set_grad_enabled(False)
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._gated or self._ready or self._is_closing)

@@ -30,7 +30,8 @@ def graphs(monkeypatch):
         return compile_graph
 
     monkeypatch.setattr(compiled, "lookup_backend", backend)
-    return counts
+    yield counts
+    torch._dynamo.reset()
 
 
 @pytest.mark.streaming

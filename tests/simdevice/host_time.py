@@ -81,7 +81,8 @@ class VirtualLane(lane.Lane):
         if self._time >= until:
             return False
         self._traffic = 0
-        with torch.inference_mode(False), torch._C._DisableTorchDispatch(), torch.no_grad():
+        # As on a thread of its own.
+        with torch.inference_mode(False), torch._C._DisableTorchDispatch(), torch._C._EnableTorchFunction():
             self._run(job)
         start, self._time, self._traffic = self._time, self.ram.finish(self._time, self._traffic), None
         timeline.worked(job.name, start, self._time)
