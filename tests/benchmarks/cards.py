@@ -25,7 +25,7 @@ CARDS_ROWS = [
     ("H100", "8B", 64 * K, 4, "exact, clipped", CLIPPED, 0),
     ("H100", "8B", 64 * K, 4, "lean", LEAN, 0),
 ]
-LEAN_ROWS = [("4090", "8B", count * K, max(count // 16, 1), "lean", LEAN, 0) for count in (4, 8, 16, 32, 128)]
+LEAN_ROWS = [("4090", "8B", count * K, max(count // 16, 1), "lean", LEAN, 0) for count in (4, 8, 16, 32)]
 
 
 def table(rows, scale):
