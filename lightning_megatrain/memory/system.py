@@ -7,9 +7,12 @@ from collections.abc import Callable
 
 import psutil
 
+from . import cgroups
+
 
 def available_host_bytes() -> int:
-    return psutil.virtual_memory().available
+    free, room = psutil.virtual_memory().available, cgroups.room()
+    return free if room is None else min(free, room)
 
 
 def return_freed_memory() -> None:
