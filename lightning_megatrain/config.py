@@ -54,6 +54,7 @@ class MegaTrainConfig:
         state: How their optimizer state is: ``"native"``, ``"int8"`` or ``"int4"``.
         gradients: ``"fold"`` adds each gradient into the optimizer's state as it arrives, and keeps no buffer.
         link: How gradients and updates travel: ``"native"``, ``"int8"`` or ``"int4"``.
+        disk: A folder for the optimizer state and the weights that do not fit ``host_memory``.
         compile: Whether the model's repeated layers run through ``torch.compile``.
     """
 
@@ -69,12 +70,14 @@ class MegaTrainConfig:
     gradients: str = "keep"
     link: str = "native"
     compile: bool = False
+    disk: str | None = None
 
     def __post_init__(self) -> None:
         self.device_memory = _size("device_memory", self.device_memory)
         self.host_memory = _size("host_memory", self.host_memory)
         self.blocks = _patterns(self.blocks)
         self.resident_blocks = _count("resident_blocks", self.resident_blocks)
+        self.disk = _folder(self.disk)
         self.compile = _SWITCHES[_choice("compile", self.compile, _SWITCHES)]
         for name, choices in _CHOICES.items():
             setattr(self, name, _choice(name, getattr(self, name), choices))
@@ -183,6 +186,14 @@ def _count(name: str, value: object) -> int | str:
     if not str(value).strip().isdecimal():
         raise ValueError(f"{name} must be 'auto' or a whole number from 0 up, but got {value!r}.")
     return int(str(value))
+
+
+def _folder(value: object) -> str | None:
+    if value is None or (isinstance(value, str) and value.strip().lower() in ("", "none")):
+        return None
+    if not isinstance(value, str | os.PathLike) or "://" in str(value) or "\0" in str(value):
+        raise ValueError(f"disk must be a folder on this machine, but got {value!r}.")
+    return os.path.expanduser(os.fspath(value))
 
 
 def _patterns(value: object) -> list[str] | str:

@@ -8,7 +8,17 @@ import sys
 from harness import CAPTURE, ROOT
 
 PACKAGE = ROOT / "lightning_megatrain"
-LEVELS = {"memory": 0, "config": 1, "planning": 2, "engine": 3, "optim": 4, "plugins": 5, "cli": 6, "__init__": 6}
+LEVELS = {
+    "memory": 0,
+    "files": 0,
+    "config": 1,
+    "planning": 2,
+    "engine": 3,
+    "optim": 4,
+    "plugins": 5,
+    "cli": 6,
+    "__init__": 6,
+}
 
 # Pretends, once torch and Lightning are loaded, to be a system that is not Linux.
 TRAIN = """

@@ -23,8 +23,10 @@ from .custom_functions import intercepted
 from .forward import Forward, watched
 from .governor import Governor
 from .host_tensor import HostTensor
+from .loading import leave_files
 from .logits import DeferringHead
 from .modes import as_host, drop_abandoned_backward, in_backward
+from .packed import data_of
 from .packing import convert
 from .prefetch import Prefetcher
 from .sizing import streams
@@ -49,7 +51,7 @@ class Engine:
         self._exit, unified = contextlib.ExitStack(), cuda.shares_host_memory(device)
         self.workers = self._exit.enter_context(contextlib.closing(Workers(None if unified else device)))
         self._prefetcher = Prefetcher(plan.window)
-        self._backward_is_running = False
+        self._backward_is_running, self._moved = False, 0
         self.weights: Weights | None = None
         self._contact: Contact | None = None
         self._module: nn.Module | None = None
@@ -69,12 +71,12 @@ class Engine:
             self._contact.special = specials(self._contact)
             self._exit.callback(self._release_weights)
 
-    def attach(self, module: nn.Module, blocks: Sequence[Block], to_pack: Callable[[Tensor], object]) -> None:
+    def attach(self, module: nn.Module, blocks: Sequence[Block], waits: Callable[[Tensor], object]) -> None:
         if self.weights is not None:
             self._exit.enter_context(cuda.capped(self.device, self._plan.device_budget))
             self._exit.enter_context(transforms_allowed(self.device, self._activations.is_our_hook))
         self._module = module
-        self.place(module, to_pack)
+        self.place(module, waits)
         self._take_back_leftovers()
         if self._plan.compiles:
             self._compiler = Compiler(self.device, blocks, streams=self.weights is not None)
@@ -90,23 +92,41 @@ class Engine:
                     weight.block = weight.block or block
                     weight.resident |= block.name in self._plan.resident
 
-    def place(self, module: nn.Module, to_pack: Callable[[Tensor], object] = lambda _: False) -> None:
-        """Move a module's parameters into arenas, one at a time, and the rest of it to the device."""
+    def place(self, module: nn.Module, waits: Callable[[Tensor], object] = lambda _: False) -> None:
+        """Move a module's parameters into arenas, one at a time, and the rest of it to the device.
+
+        One that ``waits`` stays where it is until :meth:`repack` or :meth:`move_in`.
+        """
         if self._contact is not None:
-            moved = 0
             for name, parameter in module.named_parameters():
                 if not isinstance(parameter, HostTensor) and streams(parameter):
-                    moved += self._contact.weights.adopt(parameter, name, moves=not to_pack(parameter)).host.nbytes
+                    weight = self._contact.weights.adopt(parameter, name, moves=not waits(parameter))
                     self._contact.classes.disguise(parameter)
-                    if moved >= _TRIM_EVERY:
-                        moved = 0
-                        return_freed_memory()
+                    self._trim(weight.host.nbytes)
             return_freed_memory()
         module.to(self.device)
 
+    def move_in(self) -> None:
+        """Move the weights that have waited for the host's budget to be checked. None then depends on a file."""
+        if self.weights is None and self._module is not None:
+            leave_files(self._module)
+        for weight in self.weights or ():
+            with as_host():
+                if not self.memory.owns(data_of(weight.parameter)) and weight.host.numel():
+                    weight.before_write()
+                    weight.weights.move(weight.parameter)
+                    weight.refresh()
+                    self._trim(weight.host.nbytes)
+        return_freed_memory()
+
+    def _trim(self, moved: int) -> None:
+        self._moved += moved
+        if self._moved >= _TRIM_EVERY:
+            self._moved = 0
+            return_freed_memory()
+
     def repack(self, changes: Sequence[tuple[Tensor, Codec | None]]) -> None:
         """Change parameters' formats, one at a time. None unpacks."""
-        moved = 0
         for parameter, codec in changes:
             weight = self.weight_of(parameter)
             with as_host():
@@ -116,10 +136,7 @@ class Engine:
             if weight is not None and self._contact is not None:
                 self._contact.classes.disguise(parameter)
                 weight.refresh()
-            moved += parameter.nbytes
-            if moved >= _TRIM_EVERY or parameter is changes[-1][0]:
-                moved = 0
-                return_freed_memory()
+            self._trim(_TRIM_EVERY if parameter is changes[-1][0] else parameter.nbytes)
 
     def _allocate(self, size: int) -> Tensor:
         if self.weights is None:

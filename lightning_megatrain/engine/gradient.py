@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from ..memory import pages
 from ..memory.arena import Purpose
 from ..memory.formats import accumulate
 from ..memory.lane import DELIVERY, Job
@@ -116,6 +117,7 @@ class Gradient:
         download = weights.link.download(gradient.contiguous(), staged)
 
         def deliver() -> None:
+            pages.touch(total)
             if is_fresh:
                 weights.workers.run([total.zero_], total.nbytes)
             weights.workers.run([lambda: total.index_add_(0, rows, staged)], 3 * staged.nbytes)

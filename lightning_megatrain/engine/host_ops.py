@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..memory import pages
 from .nested import map_tensors, tensors_in
 from .ops import facts_of
+from .packed import data_of
 from .weights import Weights
 
 
@@ -30,6 +32,8 @@ class OnHost(TorchDispatchMode):
             if tensor.is_cpu and (weight := self._weights.behind(tensor)):
                 weight.before_write()
                 self.has_written = True
+        if pages.on_disk and not facts.is_view:
+            pages.touch(*(data_of(tensor) for tensor in tensors_in((args, kwargs)) if tensor.layout is torch.strided))
         if op is torch.ops.aten.copy_.default:  # Never ``non_blocking``: no stream orders the host's next read.
             return op(*args[:2])
         if facts.is_view or _names_device(kwargs):

@@ -155,6 +155,11 @@ def store_of(tensor: Tensor) -> Store:
     return tensor.store if isinstance(tensor, Packed) else Store.over(tensor)
 
 
+def data_of(tensor: Tensor) -> Tensor:
+    """The plain tensor that has its bytes."""
+    return tensor.store.data if isinstance(tensor, Packed) else tensor
+
+
 def memory_of(tensor: Tensor) -> Any:
     """What a tensor shares with its views."""
     return tensor.store if isinstance(tensor, Packed) else tensor.untyped_storage()

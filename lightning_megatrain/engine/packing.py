@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..config import MegaTrainConfig
+from ..memory import pages
 from ..memory.codecs import BY_SETTING, INT4, PLAIN, Codec
 from ..memory.layout import blank_like, is_dense
 from ..memory.store import Store, combine
@@ -92,15 +93,16 @@ def convert(parameter: Tensor, codec: Codec | None, allocate: Callable[[int], Te
         whole = not isinstance(parameter, Packed) or parameter.store.count == count
         source = parameter if whole and is_dense(parameter) else parameter.clone()
         combine(store, store_of(source), workers=workers)
+        pages.done_with(store_of(source).data)
         store.may_round = codec is not INT4
         if codec is None:
             new = store.data.view(parameter.dtype).as_strided(source.shape, source.stride()).data
         else:
             new = Packed.over(store, blank_like(source))
-        _swap(parameter, new.requires_grad_(parameter.requires_grad))
+        swap(parameter, new.requires_grad_(parameter.requires_grad))
 
 
-def _swap(parameter: Tensor, new: Tensor) -> None:
+def swap(parameter: Tensor, new: Tensor) -> None:
     """``torch.utils.swap_tensors`` refuses a tensor that has weak references, and would drop its hooks."""
     carried = {name: getattr(parameter, name) for name in ("grad", "_backward_hooks", "_post_accumulate_grad_hooks")}
     attributes = vars(parameter)
@@ -108,8 +110,9 @@ def _swap(parameter: Tensor, new: Tensor) -> None:
         attributes.update(store=new.store, _is_param=True)
         kind: type[Tensor] = Packed
     else:
-        del attributes["store"], attributes["_is_param"]
-        kind = nn.Parameter
+        kind = nn.Parameter if isinstance(parameter, Packed) else type(parameter)
+        for name in ("store", "_is_param") if isinstance(parameter, Packed) else ():
+            del attributes[name]
     torch._C._swap_tensor_impl(parameter, new)
     parameter.__class__ = kind
     for name, value in carried.items():

@@ -6,9 +6,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from ..planning.plan import BlockSize, HostSize
+from ..memory import pages
+from ..planning.host import HostSize
+from ..planning.plan import BlockSize
 from .host_tensor import HostTensor, can_disguise
-from .packed import Packed
+from .modes import as_host
+from .packed import data_of
 from .packing import Formats
 
 
@@ -55,9 +58,15 @@ def host_size(module: nn.Module, formats: Formats, *, mirrors: bool, gradients: 
         if parameter.requires_grad and gradients and not (gradients == "fold" and is_whole):
             lands = gradients == "land" and mirrored and is_whole
             buffers += size if not lands else size // 2 if codec else 0
-    return HostSize(weights, copies, buffers, state)
+    largest = max((parameter.nbytes for parameter, _ in _streamed(module, False)), default=0)
+    return HostSize(weights, copies, buffers, state, passing=largest)
 
 
 def held_bytes(module: nn.Module) -> int:
-    """What the parameters take now."""
-    return sum(p.store.data.numel() if isinstance(p, Packed) else p.nbytes for p, _ in _streamed(module, False))
+    """What the parameters take now. Those that are known to be mapped from a file take nothing."""
+    with as_host():
+        return sum(
+            data_of(p).nbytes
+            for p, _ in _streamed(module, False)
+            if not (pages.IS_EXACT and pages.is_mapped(data_of(p)))
+        )

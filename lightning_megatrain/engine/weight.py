@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from ..memory import pages
 from ..memory.arena import Purpose
 from ..memory.codecs import GROUP, Codec
 from ..memory.formats import accumulate
@@ -189,6 +190,7 @@ class Weight:
         self.await_update()
         link, (count, width) = self.weights.link, self.host.shape
         table = self.host.view(torch.uint8) if self.store is None else self.store.data.view(count, -1)
+        pages.touch(table)
         link.drain()  # The pool orders a buffer's uses on the streams, and here the host writes to one.
         staged = link.pool.take(len(rows) * table.shape[1]).view(len(rows), -1)
         self.weights.workers.run([lambda: torch.index_select(table, 0, rows, out=staged)], 2 * staged.nbytes)
@@ -241,6 +243,8 @@ class Weight:
     def leave_arena(self) -> None:
         """Move back to private memory, where a forked process's writes stay its own."""
         self.refresh()
+        if (self.host if self.store is None else self.store.data).untyped_storage() in pages.on_disk:
+            return  # It might not fit.
         if self.store is not None:
             if self.weights.link.memory.owns(self.store.data):
                 with torch.inference_mode(False):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
+from ..memory import pages
 from ..memory.arena import Purpose
 from ..memory.codecs import PLAIN, Codec
 from ..memory.lane import Job
@@ -43,23 +44,30 @@ class Weights:
     def adopt(self, parameter: nn.Parameter, name: str, moves: bool = True) -> Weight:
         """Move a parameter's data into an arena. The ``Parameter`` object stays the same.
 
-        One that is about to change its format stays where it is, which may be a mapped file that would not fit the RAM.
+        Unless it ``moves``, it stays where it is for now, which may be a mapped file that would not fit the RAM.
         """
-        memory = self.link.memory
         with as_host(), torch.inference_mode(False):
             gradient, parameter.grad = parameter.grad, None
             if isinstance(parameter, Packed):
                 parameter.data = parameter.data.cpu()
-                if moves:
-                    store = parameter.store
-                    store.data = memory.bytes(store.data.numel(), Purpose.WEIGHTS).copy_(store.data)
-            elif moves or not parameter.is_cpu:
-                parameter.data = memory.empty_like(parameter, parameter.dtype, Purpose.WEIGHTS).copy_(parameter.data)
+            if moves or not parameter.is_cpu:
+                self.move(parameter)
             if gradient is not None and gradient.shape == parameter.shape:  # Resizing leaves the old one behind.
                 parameter.grad = gradient.cpu()
         weight = Weight(parameter, name, self)
         self._by_id[id(parameter)] = weight, weakref.finalize(parameter, self._forget, id(parameter))
         return weight
+
+    def move(self, parameter: Tensor) -> None:
+        """Into an arena. Call as host."""
+        memory = self.link.memory
+        with torch.inference_mode(False):
+            if isinstance(parameter, Packed):
+                store = parameter.store
+                store.data = pages.copy_and_release(memory.bytes(store.data.numel(), Purpose.WEIGHTS), store.data)
+            else:
+                arena = memory.empty_like(parameter, parameter.dtype, Purpose.WEIGHTS)
+                parameter.data = pages.copy_and_release(arena, parameter.data)
 
     def _forget(self, key: int) -> None:
         self._by_id.pop(key)[0].close()

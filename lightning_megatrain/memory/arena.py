@@ -15,18 +15,20 @@ import os
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import cuda
+from . import cuda, pages
+from .disk import Disk
 from .layout import shaped_like
 
 _ALIGNMENT = 256
 _SMALLEST_SHARED_ARENA = 2**20
+SMALLEST_ON_DISK = 2**16
 
 
 class Purpose(Enum):
@@ -35,6 +37,8 @@ class Purpose(Enum):
     WEIGHTS = auto()
     TRANSFERS = auto()
     STATE = auto()
+    MOMENTUM = auto()
+    """State that travels."""
 
 
 class _Arena(mmap.mmap):
@@ -65,12 +69,26 @@ class HostMemory:
         self._registered: weakref.WeakSet[_Arena] = weakref.WeakSet()
         self._process = os.getpid()
         self._warned = False
+        self._disk: Disk | None = None
+        self._spills: dict[Purpose, int] = defaultdict(int)
+
+    def spill(self, disk: Disk, sizes: Mapping[Purpose, int]) -> None:
+        """Put the next that many bytes of each purpose on the disk. ``STATE`` includes ``MOMENTUM``."""
+        self._disk = disk
+        self._spills.update(sizes)
 
     def empty_like(self, like: Tensor, dtype: torch.dtype, purpose: Purpose) -> Tensor:
         return shaped_like(self.bytes(like.numel() * dtype.itemsize, purpose), like, dtype)
 
     def bytes(self, size: int, purpose: Purpose) -> Tensor:
         """Fresh bytes, which are zero for state. A large request gets an arena of its own, and small ones share."""
+        share = Purpose.STATE if purpose is Purpose.MOMENTUM else purpose
+        if self._disk is not None and self._spills[share] > 0 and size >= SMALLEST_ON_DISK:
+            spills = self._spills
+            tensor, arena = self._disk.bytes(size, lambda: spills.update({share: spills[share] + size}))
+            spills[share] -= size
+            self._arenas[tensor.untyped_storage()] = arena
+            return tensor
         # Shared arenas grow with the total, which keeps the number of mappings far below the system's limit.
         shared_size = max(_SMALLEST_SHARED_ARENA, self._handed_out[purpose] // 256)
         self._handed_out[purpose] += size
@@ -99,6 +117,7 @@ class HostMemory:
         with torch.inference_mode(False):
             tensor = torch.frombuffer(arena, dtype=torch.uint8, count=size, offset=offset)
         self._arenas[tensor.untyped_storage()] = arena
+        pages.in_ram.add(tensor.untyped_storage())
         return tensor
 
     def owns(self, tensor: Tensor) -> bool:
@@ -108,7 +127,7 @@ class HostMemory:
         """Pin the tensor's arena unless that is done. Returns whether it can travel without staging."""
         arena = self._arenas.get(tensor.untyped_storage())
         if not isinstance(arena, _Arena):
-            return arena is not None
+            return arena is not None and getattr(arena, "pinned", True)
         if arena.pinned is None:
             address = torch.frombuffer(arena, dtype=torch.uint8).data_ptr()
             arena.pinned = self._registers and cuda.register(self._device, address, len(arena))

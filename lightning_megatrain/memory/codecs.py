@@ -5,7 +5,7 @@ Elements are packed in groups of 32, each followed by its own scale. So an outli
 precision, and any run of groups is a slice of bytes. Zero bytes decode to zeros. A group that holds a non-finite value
 decodes to NaN throughout. With a seed rounding is stochastic and unbiased, and without one it is to the nearest value.
 
-Checkpoints hold these bytes. docs/memory.md gives their layout, and a change needs a new format version.
+Checkpoints hold these bytes. docs/checkpoints.md gives their layout, and a change needs a new format version.
 """
 
 import functools

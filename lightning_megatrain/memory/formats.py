@@ -16,6 +16,7 @@ from numba import float32, uint16, uint32
 from numba.extending import intrinsic
 from torch import Tensor
 
+from . import pages
 from .layout import flat
 from .workers import Workers, pieces
 
@@ -103,6 +104,7 @@ def _accumulator(kind: int, add: bool) -> Callable[..., None]:
 
 def accumulate(workers: Workers, total: Tensor, part: Tensor, *, add: bool) -> None:
     """``total += part`` or ``total[:] = part``, widening in the same pass. Both are dense, in the same order."""
+    pages.touch(total, part)
     traffic = part.nbytes + total.nbytes * (1 + add)
     if total.dtype is torch.float32 and part.dtype in FORMATS:
         run, totals, parts = _accumulator(FORMATS[part.dtype], add), as_array(total), as_array(part)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import codec_kernels
+from . import codec_kernels, pages
 from .codecs import PLAIN, Codec
 from .layout import flat
 from .noise import advanced
@@ -139,6 +139,7 @@ def host_tasks(
     arrays = [store and store.data.numpy() for store, _ in stores]
 
     def task(piece: slice) -> None:
+        pages.touch(*(store.data for store, _ in stores if store is not None))
         operands = [
             _NOTHING if store is None else _operand(store, array, piece, seed)
             for (store, seed), array in zip(stores, arrays, strict=True)

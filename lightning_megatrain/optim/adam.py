@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from ..engine.engine import Engine
+from ..memory import pages
 from ..memory.arena import Purpose
 from ..memory.layout import is_dense, same_layout
 from .adam_kernel import AdamScalars, adam_tasks
@@ -70,6 +71,6 @@ class AdamPlanner:
         if moment is None or not self._engine.memory.owns(moment) or not same_layout(moment, parameter):
             state[name] = self._engine.memory.empty_like(parameter, torch.float32, Purpose.STATE)
             if moment is not None:
-                state[name].copy_(moment)
+                pages.copy_and_release(state[name], moment)
                 self.moved_state = True
         return state[name]

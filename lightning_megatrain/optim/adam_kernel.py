@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from ..memory import pages
 from ..memory.formats import FORMATS, as_array, kernel, multiply_add, narrow, widen
 from ..memory.workers import pieces
 
@@ -89,5 +90,6 @@ def adam_tasks(
     arrays.append(_UNUSED if mirror is None or mirror is gradient else as_array(mirror))
     if not run.signatures:  # type: ignore[attr-defined]
         run(*(array[:0] for array in arrays), numbers)  # Compile now, while a failure still changes nothing.
+    tensors = [weight, gradient, first, second] + ([] if mirror is None else [mirror])
     for piece in pieces(weight.numel()):
-        yield functools.partial(run, *(array[piece] for array in arrays), numbers)
+        yield pages.touching(tensors, functools.partial(run, *(array[piece] for array in arrays), numbers))

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..engine.engine import Engine
 from ..engine.gradient import Gradient
 from ..engine.weight import Weight
+from ..memory import pages
 from ..memory.formats import FORMATS, as_array, kernel, widen
 from ..memory.layout import is_dense
 from ..memory.workers import Workers, pieces
@@ -123,7 +124,7 @@ def _measure(workers: Workers, tensors: list[Tensor]) -> list[float]:
     for index, tensor in enumerate(tensors):
         run, array = _squares(FORMATS[tensor.dtype]), as_array(tensor)
         for piece in pieces(array.size):
-            tasks.append(functools.partial(run, array[piece]))
+            tasks.append(pages.touching([tensor], functools.partial(run, array[piece])))
             owners.append(index)
     squares = [0.0] * len(tensors)
     for index, part in zip(owners, workers.run(tasks, sum(tensor.nbytes for tensor in tensors)), strict=True):

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..engine.engine import Engine
+from ..memory import pages
 from ..memory.arena import Purpose
 from ..memory.codecs import INT4, INT8, LOG8, Codec
 from ..memory.layout import blank_like, laid_out_as, same_layout
@@ -57,7 +58,8 @@ class States:
         state.setdefault("step", torch.zeros((), dtype=torch.float32, device="cpu"))
         first, second = (self._store(like, parameter.device, state, key, Purpose.STATE) for key in keys)
         if others[0] in state:
-            m, v = (_as_store(state.pop(key), key, like).read() for key in others)
+            m, v = (_as_store(state[key], key, like).read() for key in others)
+            _drop(state, others)
             second.write(v)
             first.write(m / (second.read().sqrt() + TINY) if packed else m * (v.sqrt() + TINY))
         return first, second
@@ -71,12 +73,13 @@ class States:
             torch.empty(size, dtype=parameter.dtype, device="meta")
             for size in (parameter.shape, (factor_count(shape),))
         ]
-        stores = [self._store(like, device, state, k, Purpose.TRANSFERS) for k, like in zip(keys, likes, strict=False)]
+        stores = [self._store(like, device, state, k, Purpose.MOMENTUM) for k, like in zip(keys, likes, strict=False)]
         momentum = Momentum(shape, *stores)
         for others in _MUON.values():
             if others != keys and others[0] in state:
-                old = [_as_store(state.pop(key), key, like) for key, like in zip(others, likes, strict=False)]
+                old = [_as_store(state[key], key, like) for key, like in zip(others, likes, strict=False)]
                 momentum.save(Momentum(shape, *old).load(), seed=0)
+                _drop(state, others)
         return momentum
 
     def _store(self, like: Tensor, device: torch.device, state: dict[str, Any], key: str, purpose: Purpose) -> Store:
@@ -96,11 +99,25 @@ class States:
                     else torch.zeros_like(stored, device=device)
                 )
             if old is not None:
-                new.copy_(old)
+                pages.copy_and_release(new, old)
             elif purpose is not Purpose.STATE:
+                pages.touch(new)
                 new.zero_()
             state[key] = new
         return _as_store(state[key], key, like)
+
+
+def momentum_codec(state: dict[str, Any]) -> Codec | None:
+    return next((codec for codec, keys in _MUON.items() if keys[0] in state), None)
+
+
+def has_moments(state: dict[str, Any]) -> bool:
+    return any(keys[0] in state for keys in (_ADAM, _PACKED_ADAM, *_MUON.values()))
+
+
+def _drop(state: dict[str, Any], keys: tuple[str, ...]) -> None:
+    for key in keys:
+        pages.done_with(state.pop(key))
 
 
 def _as_store(tensor: Tensor, key: str, like: Tensor) -> Store:

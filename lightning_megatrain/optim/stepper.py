@@ -32,7 +32,7 @@ from .muon import ADAM, MATRIX
 from .muon_adam import MuonAdam
 from .packed_adam_kernel import PartScalars, packed_adam, packed_adam_twin
 from .schedule import Update
-from .state import States, is_packed
+from .state import States, has_moments, is_packed, momentum_codec
 from .transport import Transport
 
 
@@ -147,6 +147,18 @@ class Stepper:
                     self._states.moments(member.parameter, state, packed=False)
                 else:
                     self._states.momentum(member.parameter, state, member.matrices, None)
+
+    def take_in_state(self) -> None:
+        """Move loaded state into arenas, in the format that this run stores."""
+        for member in filter(self.can_step, self.members()):
+            state, codec = self.optimizer.state.get(member.parameter, {}), self.codec(member)
+            if has_moments(state) and member.route == ADAM:
+                self._states.moments(member.parameter, state, packed=codec is not None)
+            elif has_moments(state):
+                # Which packed format suits depends on accumulation, which a callback may have yet to set.
+                self._states.momentum(
+                    member.parameter, state, member.matrices, codec and (momentum_codec(state) or codec)
+                )
 
     def _momentum(self, member: Member) -> Momentum:
         state = self.optimizer.state[member.parameter]

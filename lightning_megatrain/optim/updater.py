@@ -15,10 +15,11 @@ from ..config import MegaTrainConfig
 from ..engine.engine import Engine
 from ..engine.host_ops import OnHost
 from ..engine.modes import as_host, as_user
-from ..engine.nested import tensors_in
+from ..engine.nested import map_tensors, tensors_in
 from ..engine.packing import Formats
 from ..engine.sizing import streams
 from ..engine.weight import Weight, moved_early
+from ..memory import pages
 from ..memory.system import return_freed_memory
 from . import gradients
 from .adam import AdamPlanner, has_step_hooks
@@ -90,6 +91,9 @@ class Updater:
             members = [m for m in stepper.members() if m.parameter.requires_grad and streams(m.parameter)]
             return sum(map(stepper.state_bytes, members))
 
+    def keeps_state_in_arenas(self, optimizer: Optimizer) -> bool:
+        return id(optimizer) in self._steppers and is_known(optimizer)
+
     def begin_step(self) -> None:
         """Call before a training step."""
         self._engine.repack(self._formats.changes())
@@ -152,6 +156,20 @@ class Updater:
             else:
                 load(*args, **kwargs)
         self._bring_state_home(optimizer)
+
+    def take_in_state(self, optimizer: Optimizer) -> None:
+        """After a checkpoint's state was loaded, which is still mapped from its file."""
+        with as_host(), torch.no_grad():
+            if stepper := self._steppers.get(id(optimizer)):
+                stepper.take_in_state()
+            for state in getattr(optimizer, "state", {}).values():
+                if isinstance(state, dict):
+                    state.update(map_tensors(self._own, dict(state)))
+        return_freed_memory()
+
+    def _own(self, tensor: Tensor) -> Tensor:
+        is_foreign = type(tensor) is Tensor and pages.is_mapped(tensor) and not self._engine.memory.owns(tensor)
+        return pages.copy_and_release(torch.empty_like(tensor), tensor) if is_foreign else tensor
 
     def _bring_state_home(self, optimizer: Optimizer) -> None:
         with as_host():

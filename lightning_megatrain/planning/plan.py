@@ -102,35 +102,3 @@ def _device_refusal(config: MegaTrainConfig, block: BlockSize, fixed: int, resid
         f"({format_size(block.weights)} of weights, {format_size(block.gradients)} of gradients, {format_size(fixed)} "
         f"of buffers), which does not fit {limit}. {smaller}, or {more}."
     )
-
-
-@dataclass(frozen=True)
-class HostSize:
-    weights: int
-    mirrors: int
-    gradients: int
-    state: int
-
-    @property
-    def total(self) -> int:
-        return self.weights + self.mirrors + self.gradients + self.state
-
-
-def check_host(config: MegaTrainConfig, size: HostSize, available: int) -> int:
-    """Returns the budget. ``available`` includes what the weights hold now."""
-    budget = budget_for(config.host_memory, available)
-    assert budget is not None
-    if size.total > budget:
-        parts = {"weights": size.weights, "16-bit mirrors": size.mirrors, "gradients": size.gradients}
-        listed = ", ".join(
-            f"{format_size(n)} of {name}" for name, n in (parts | {"optimizer state": size.state}).items() if n
-        )
-        more = "raise host_memory" if config.host_memory == budget else "free some RAM"
-        smaller = "Freeze some parameters (as LoRA does), " + (
-            "store them in fewer bits" if config.gradients == "fold" else "use preset='8bit' or 'lean'"
-        )
-        raise MemoryError(
-            f"The model needs {format_size(size.total)} of host memory ({listed}), which does not fit the host's "
-            f"budget of {format_size(budget)}. {smaller}, or {more}."
-        )
-    return budget

@@ -1,11 +1,14 @@
 """One ``fit``, ``validate``, ``test`` or ``predict``: plans it, and owns its engine and its updater."""
 
+import mmap
+import warnings
 from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager, closing
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..config import AUTO, MegaTrainConfig
@@ -13,16 +16,20 @@ from ..engine.blocks import Block, find_blocks, match_blocks
 from ..engine.compiled import check_toolchain
 from ..engine.engine import Engine
 from ..engine.host_tensor import HostTensor
+from ..engine.packed import data_of
 from ..engine.packing import Formats
 from ..engine.sizing import block_size, fixed_bytes, held_bytes, host_size
-from ..memory import cuda
+from ..memory import cuda, pages
+from ..memory.arena import Purpose
 from ..memory.codecs import BY_SETTING
+from ..memory.disk import Disk
 from ..memory.system import available_host_bytes, resident_bytes
 from ..optim.interrupts import DeferredInterrupt
 from ..optim.stepper import is_known
 from ..optim.updater import Updater
 from ..planning.cost import Placement, Workload
-from ..planning.plan import BlockSize, Plan, budget_for, check_host, plan_streaming, plan_unified
+from ..planning.host import HostSize, plan_host
+from ..planning.plan import BlockSize, Plan, budget_for, plan_streaming, plan_unified
 from .summary import placed, routing, savings, summary
 
 
@@ -42,6 +49,7 @@ class Run:
             check_toolchain(device)
         self._module, self._device, self._config = module, device, config
         self._mixed, self._training = mixed, training
+        self._disk: Disk | None = None
         self._streams = not cuda.shares_host_memory(device)
         self._blocks, self._plan = self._make_plan()
         self.formats = Formats(module, config, training, thawed)
@@ -67,7 +75,12 @@ class Run:
         return block_size(name, kind, module, mixed=self._mixed, training=self._training)
 
     def attach(self) -> None:
-        self.engine.attach(self._module, self._blocks, self.formats.is_due)
+        def waits(parameter: Tensor) -> bool:
+            return (
+                self.formats.is_due(parameter) or self._config.disk is not None or pages.is_mapped(data_of(parameter))
+            )
+
+        self.engine.attach(self._module, self._blocks, waits)
 
     def check_host(self, optimizers: Iterable[Optimizer], *, accumulates: bool, zeroes: bool) -> str:
         """Refuse a model that does not fit the host. Returns the start-up summary."""
@@ -76,18 +89,33 @@ class Run:
         gradients = self._config.gradients if optimizers else None
         if gradients == "keep" and zeroes and not accumulates and all(map(is_known, optimizers)):
             gradients = "land"
-        state = sum(self.updater.state_bytes(optimizer, accumulates) for optimizer in optimizers)
+        states = {optimizer: self.updater.state_bytes(optimizer, accumulates) for optimizer in optimizers}
         mirrors = self._mixed and self._streams
-        size = host_size(self._module, self.formats, mirrors=mirrors, gradients=gradients, state=state)
-        # Weights that are mapped from a file hold no memory yet.
+        size = host_size(self._module, self.formats, mirrors=mirrors, gradients=gradients, state=sum(states.values()))
+        state = sum(size for optimizer, size in states.items() if self.updater.keeps_state_in_arenas(optimizer))
+        # With one memory, the forward reads the weights where they are. On MPS, the state is the device's too.
+        movable = replace(size, state=state) if self._streams else HostSize(state=state * (self._device.type == "cpu"))
         held = min(held_bytes(self._module), resident_bytes())
-        budget = check_host(self._config, size, available_host_bytes() + held)
+        host = plan_host(self._config, size, available_host_bytes() + held, movable)
+        if self._config.disk is not None:
+            self._spill(self._config.disk, host.on_disk)
         if self.engine.governor is not None:
-            self.engine.governor.host_room = (budget - size.total) // 2
-        lines = [summary(self._module, self._blocks, self._plan, self._device, size, budget)]
+            self.engine.governor.host_room = (host.budget - host.in_ram) // 2
+        lines = [summary(self._module, self._blocks, self._plan, self._device, host)]
         return "\n".join(
             [*lines, *savings(self._module, self._config, self.formats), *routing(self._module, optimizers)]
         )
+
+    def _spill(self, folder: str, size: HostSize) -> None:
+        disk = self._disk = Disk(folder)
+        if size.total:
+            if disk.is_in_ram:
+                warnings.warn(f"megatrain: `disk` is {folder!r}, which lies in RAM and so saves none.", stacklevel=2)
+            # Each tensor takes whole pages, and each purpose may go over its share by one tensor.
+            sizes = [parameter.nbytes for parameter in self._module.parameters() if not nn.parameter.is_lazy(parameter)]
+            disk.reserve(size.total + 3 * max(sizes) + 5 * mmap.PAGESIZE * len(sizes))
+        shares = {Purpose.STATE: size.state, Purpose.WEIGHTS: size.weights}
+        self.engine.memory.spill(disk, shares | {Purpose.TRANSFERS: size.gradients + size.mirrors})
 
     def announce_placement(self, say: Callable[[str], None]) -> None:
         """Once, when the first is chosen."""
@@ -108,12 +136,15 @@ class Run:
         if self._training:
             self.engine.repack(self.formats.changes())
             self.formats.allow_rounding(True)
+        self.engine.move_in()
 
     def close(self) -> None:
         with closing(DeferredInterrupt()) as interrupt, closing(self.engine):
             interrupt.defer()  # The last update may still be running.
             self.formats.allow_rounding(False)
             self.formats.notice_thawing()
+            if self._disk is not None:
+                self._disk.close()
             self.updater.close()
 
 
@@ -127,5 +158,5 @@ def _check_parameters(module: Any) -> None:
         if parameter.is_meta:
             raise ValueError(
                 f"The parameter {name!r} is on the meta device, so it has no values to train. Give the module real "
-                "weights first, for example in `configure_model`."
+                "weights first, with `load_weights` or in `configure_model`."
             )

@@ -1,6 +1,7 @@
 """The strategy: where Lightning's loops meet the engine."""
 
 import contextlib
+import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -17,12 +18,15 @@ from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 
 from ..config import PRESETS, ConfigSource, resolve_config
+from ..engine.building import built_in_a_file
 from ..engine.modes import as_host, hooks_made
+from ..engine.restoring import Releasing, prepare_module
 from ..memory import noise
 from ..optim.adam import steps_as
 from ..optim.fold import Window
 from ..optim.muon_adam import turn_into_muon
 from . import checkpoints, refusals, watchers
+from .checkpoint_io import StreamingCheckpointIO
 from .precision import on_host
 from .run import Run
 
@@ -39,9 +43,11 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
 
     strategy_name = "megatrain"
     model: Any
+    _checkpoint_io: Any
     _namespace: Any
     _run: Run | None = None
     _hooks_made = 0
+    _source = "The checkpoint"
     _summarised: weakref.ref[nn.Module] | None = None
 
     # Devices and plugins
@@ -118,7 +124,14 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
 
     @contextlib.contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        with _EmptyInit(enabled=bool(empty_init)), torch.device("cpu"), self.precision_plugin.tensor_init_context():
+        config = self.config
+        shrinks = config.disk is not None or {config.weights, config.frozen_weights} != {"native"}
+        with (
+            _EmptyInit(enabled=bool(empty_init)),
+            torch.device("cpu"),
+            self.precision_plugin.tensor_init_context(),
+            built_in_a_file(config.disk) if shrinks else contextlib.nullcontext(),
+        ):
             yield
 
     def setup(self, trainer: Any) -> None:
@@ -243,6 +256,25 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
 
     # Checkpoints
 
+    @property
+    def checkpoint_io(self) -> Any:
+        """Ours takes the place of the stock one, also inside ``AsyncCheckpointIO``."""
+        stock = (type(None), self._namespace.plugins.TorchCheckpointIO)
+        if type(self._checkpoint_io) in stock:
+            self._checkpoint_io = StreamingCheckpointIO()
+        elif not getattr(self._checkpoint_io, "_base_checkpoint_io_configured", True):
+            self._checkpoint_io.checkpoint_io = StreamingCheckpointIO()
+        return self._checkpoint_io
+
+    @checkpoint_io.setter
+    def checkpoint_io(self, plugin: Any) -> None:
+        self._checkpoint_io = plugin
+
+    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        checkpoint, self._source = super().load_checkpoint(checkpoint_path, *args, **kwargs), str(checkpoint_path)
+        checkpoints.thawed_in(checkpoint, self._source)  # A later format is refused before any hook has seen it.
+        return checkpoint
+
     def lightning_module_state_dict(self) -> dict[str, Any]:
         self._finish_update()
         with as_host():
@@ -253,9 +285,11 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
             self._run.updater.finish()
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        thawed = checkpoints.thawed_in(checkpoint)
+        thawed = checkpoints.thawed_in(checkpoint, self._source)
+        prepare_module(self.lightning_module, checkpoint["state_dict"], self._source, strict)
         _thawed.setdefault(self.lightning_module, set()).update(thawed)
-        super().load_model_state_dict(checkpoint, strict)
+        with Releasing():
+            super().load_model_state_dict(checkpoint, strict)
         _torn_modules.discard(self.lightning_module)
         if self._run is not None:
             self._run.updater.forget_tear()
@@ -263,9 +297,12 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         if self._run is None or self._run.engine.weights is None:
             super().load_optimizer_state_dict(checkpoint)
-            return
-        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
-            optimizer.load_state_dict(state)
+        else:
+            for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+                optimizer.load_state_dict(state)
+        if self._run is not None:
+            for optimizer in self.optimizers:
+                self._run.updater.take_in_state(optimizer)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         self._finish_update()
@@ -282,9 +319,7 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
         if self._run is not None:
             self._run.formats.notice_thawing()
         checkpoint = checkpoints.finished(checkpoint, _thawed.get(self.lightning_module, ()))
-        stock = type(self.checkpoint_io) is self._namespace.plugins.TorchCheckpointIO and storage_options is None
-        if not stock or not checkpoints.save_if_local(checkpoint, filepath):
-            super().save_checkpoint(checkpoint, filepath, storage_options)
+        super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def remove_checkpoint(self, filepath: Any) -> None:
         if not self._is_torn():
@@ -330,6 +365,7 @@ class MegaTrainStrategy(_MegaTrain, SingleDeviceStrategy):
         gradients: str | None = None,
         link: str | None = None,
         compile: bool | None = None,
+        disk: str | os.PathLike[str] | None = None,
         **unknown: Any,
     ) -> None:
         super().__init__()
@@ -346,6 +382,7 @@ class MegaTrainStrategy(_MegaTrain, SingleDeviceStrategy):
             "gradients": gradients,
             "link": link,
             "compile": compile,
+            "disk": disk,
         }
         given = {name: value for name, value in settings.items() if value is not None}
         self.config = resolve_config(preset, config, given | unknown)

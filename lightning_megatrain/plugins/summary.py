@@ -15,16 +15,15 @@ from ..memory.sizes import format_count, format_size
 from ..optim.muon import ADAM
 from ..optim.muon_adam import MuonAdam
 from ..planning.cost import Placement, Workload
-from ..planning.plan import HostSize, Plan
+from ..planning.host import HostPlan
+from ..planning.plan import Plan
 from ..planning.search import extra_device_bytes
 
 _KINDS_SHOWN = 3
 _NAMES_SHOWN = 16
 
 
-def summary(
-    module: nn.Module, blocks: Sequence[Block], plan: Plan, device: torch.device, host: HostSize, host_budget: int
-) -> str:
+def summary(module: nn.Module, blocks: Sequence[Block], plan: Plan, device: torch.device, host: HostPlan) -> str:
     parameters = [parameter for parameter in module.parameters() if not nn.parameter.is_lazy(parameter)]
     total, trainable = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
     kinds = Counter(block.kind for block in blocks).most_common()
@@ -37,10 +36,11 @@ def summary(
         on_device = f"about {format_size(plan.device_bytes)}{of_budget} plus activations; resident blocks: {resident}"
     else:
         on_device = "shares the host's memory, so nothing streams"
+    on_disk = f", and {format_size(host.on_disk.total)} on disk" if host.on_disk.total else ""
     return (
         f"megatrain: {format_count(total)} parameters ({format_count(trainable)} trainable) "
         f"in {len(blocks)} blocks{f' ({listed})' if blocks else ''}\n"
-        f"  host: about {format_size(host.total)} of {format_size(host_budget)} plus activations\n"
+        f"  host: about {format_size(host.in_ram)} of {format_size(host.budget)} plus activations{on_disk}\n"
         f"  {device}: {on_device}; activations: {'auto' if plan.chooses_activations else plan.activations}"
     )
 

@@ -20,7 +20,7 @@ def refused(module, message, where="device", **settings):
 
 
 def test_a_model_that_cannot_fit_the_host_is_refused(where):
-    message = r"needs 12\.1 MiB of host memory \(3\.0 MiB of weights.*budget of 10\.0 MiB.*raise host_memory"
+    message = r"needs 12\.6 MiB of host memory \(3\.0 MiB of weights.*budget of 10\.0 MiB.*raise host_memory"
     refused(Task(stack(width=256)), message, where, host_memory="10MiB")
 
 
@@ -51,7 +51,7 @@ def test_the_summary_says_what_was_found_and_what_it_takes(where, monkeypatch):
     make_trainer(True, where).fit(Task())
     (summary,) = logged
     assert summary.startswith(
-        "megatrain: 3.3K parameters (3.3K trainable) in 3 blocks (3 Layer)\n  host: about 51.8 KiB"
+        "megatrain: 3.3K parameters (3.3K trainable) in 3 blocks (3 Layer)\n  host: about 53.8 KiB"
     )
     assert summary.count("\n") == 2
 

@@ -1,13 +1,19 @@
-"""Checkpoints of the lossy presets."""
+"""Checkpoints: their format, resuming from them, and bad ones."""
 
+import copy
+import sys
+import uuid
 from pathlib import Path
 
+import harness
 import pytest
 import torch
 from harness import EXACT, Task, assert_same, make_trainer, stack, train
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import AsyncCheckpointIO
 
 from lightning_megatrain import MuonAdam
+from lightning_megatrain.files import atomic
 
 SETTINGS = {
     "8bit": dict(preset="8bit"),
@@ -102,32 +108,117 @@ def test_a_weight_that_was_unfrozen_is_not_rounded_to_four_bits_again(where, tmp
     assert_same(outcome(again), outcome(train(Thaws, True, where, settings, max_epochs=3)), EXACT)
 
 
-def test_saving_writes_straight_to_a_file_and_a_failure_leaves_the_old_one(tmp_path, monkeypatch):
-    def fail(checkpoint, file):
-        file.write(b"half")
-        assert file.fileno()
-        raise OSError("full")
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on the size of files")
+def test_a_disk_that_fills_leaves_the_old_checkpoint(tmp_path):
+    import resource
 
     trainer = train(Model, True, "cpu", SETTINGS["lean"], run=saved(tmp_path / "new" / "a.ckpt")).trainer
-    before = (tmp_path / "new" / "a.ckpt").read_bytes()
-    trainer.save_checkpoint("memory://elsewhere.ckpt")
-    assert_same(Model.load_from_checkpoint("memory://elsewhere.ckpt").state_dict(), trainer.model.state_dict(), EXACT)
-    monkeypatch.setattr(torch, "save", fail)
-    with pytest.raises(OSError, match="full"):
-        trainer.save_checkpoint(tmp_path / "new" / "a.ckpt")
+    before, limits = (tmp_path / "new" / "a.ckpt").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"File too large.*as it was.*a\.ckpt"):
+            trainer.save_checkpoint(tmp_path / "new" / "a.ckpt")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert [path.read_bytes() for path in (tmp_path / "new").iterdir()] == [before]
+
+
+@pytest.mark.parametrize("plugins", [[], [AsyncCheckpointIO]], ids=["stock", "async"])
+def test_a_run_resumes_from_an_fsspec_path(plugins, where):
+    options = dict(settings=SETTINGS["lean"], plugins=[plugin() for plugin in plugins])
+    saver = ModelCheckpoint(f"memory://{uuid.uuid4()}", "{epoch}", save_top_k=-1)
+    whole = train(Model, True, where, callbacks=[saver], enable_checkpointing=True, max_epochs=2, **options)
+    again = train(Model, True, where, run=resumed(f"{saver.dirpath}/epoch=0.ckpt"), max_epochs=2, **options)
+    assert_same(outcome(again), outcome(whole), EXACT)
+
+
+@pytest.mark.parametrize("settings", [{}, SETTINGS["smallest"]], ids=["exact", "smallest"])
+def test_a_meta_module_resumes_and_nothing_holds_on_to_the_file(settings, where, tmp_path):
+    def blank():
+        module = Model()
+        module.net.to("meta")
+        return module
+
+    train(Model, True, where, settings, run=saved(tmp_path / "a.ckpt"))
+    budget = dict(device_memory="1MiB", **harness.AUTO) if where == "device" else {}
+    again = train(blank, True, where, settings | budget, run=resumed(tmp_path / "a.ckpt"), max_epochs=2)
+    with (tmp_path / "a.ckpt").open("r+b") as file:
+        file.write(bytes((tmp_path / "a.ckpt").stat().st_size))
+    assert_same(outcome(again), outcome(train(Model, True, where, settings, max_epochs=2)), EXACT)
+
+
+def test_a_module_that_saves_a_part_of_itself_resumes(where, tmp_path):
+    class Partial(Model):
+        strict_loading = False
+
+        def state_dict(self):
+            return {name: value for name, value in super().state_dict().items() if not name.startswith("net.0")}
+
+    train(Partial, True, where, run=saved(tmp_path / "a.ckpt"))
+    harness.both_ways(Partial, where, run=resumed(tmp_path / "a.ckpt"), max_epochs=2)
+
+
+class RunsCode:
+    def __reduce__(self):
+        return print, ("ran",)
+
+
+def edited(change):
+    def spoil(path):
+        checkpoint = torch.load(path)
+        change(checkpoint)
+        torch.save(checkpoint, path)
+
+    return spoil
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[data.index(torch.load(path)["state_dict"]["net.3.weight"].numpy().tobytes())] ^= 1
+    path.write_bytes(data)
+
+
+FAULTS = {
+    "cut short": (lambda path: path.write_bytes(path.read_bytes()[:-99]), r"a\.ckpt' is cut short"),
+    "empty": (lambda path: path.write_bytes(b""), r"a\.ckpt' is cut short"),
+    "one bit": (flip_a_bit, r"a\.ckpt' is cut short, corrupt.*CRC"),
+    "missing": (Path.unlink, r"not found.*a\.ckpt"),
+    "shape": (
+        edited(lambda c: c["state_dict"].update({"net.3.bias": torch.zeros(5)})),
+        r"a\.ckpt' has a size mismatch",
+    ),
+    "key": (edited(lambda c: c["state_dict"].pop("net.3.bias")), r"a\.ckpt' does not fit.*Missing key.*net\.3\.bias"),
+    "later format": (
+        edited(lambda c: c.update(megatrain={"format": 2})),
+        r"a\.ckpt' has megatrain's format 2.*Upgrade",
+    ),
+    "code": (edited(lambda c: c.update(extra=RunsCode())), "Weights only load failed"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_bad_checkpoint_is_refused_and_changes_no_weight(name, tmp_path, capsys):
+    train(Model, True, "cpu", run=saved(tmp_path / "a.ckpt"))
+    FAULTS[name][0](tmp_path / "a.ckpt")
+    before = copy.deepcopy((module := Model()).state_dict())
+    with pytest.raises(Exception, match=FAULTS[name][1]):
+        make_trainer(True, "cpu", max_epochs=2).fit(module, ckpt_path=tmp_path / "a.ckpt")
+    assert_same(module.state_dict(), before, EXACT)
+    assert "ran" not in capsys.readouterr().out
+
+
+def test_what_a_killed_save_left_is_cleared_and_a_live_ones_is_not(tmp_path):
+    with atomic.replacing(tmp_path / "a") as first:
+        dead = Path(first.name).with_suffix(".dead.partial")
+        dead.touch()
+        with atomic.replacing(tmp_path / "b"):
+            assert not dead.exists() and Path(first.name).exists()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]
 
 
 def test_muon_adam_alone_refuses_packed_state():
     with pytest.raises(ValueError, match="state is packed"):
         MuonAdam(Model()).load_state_dict(torch.load(FORMAT_1)["optimizer_states"][0])
-
-
-def test_a_later_format_is_refused(tmp_path):
-    checkpoint = torch.load(FORMAT_1)
-    torch.save(checkpoint | {"megatrain": {"format": 2}}, tmp_path / "later.ckpt")
-    with pytest.raises(ValueError, match="Upgrade lightning-megatrain"):
-        make_trainer(True, "cpu", SETTINGS["lean"]).fit(Model(), ckpt_path=tmp_path / "later.ckpt")
 
 
 def test_format_1_still_opens():

@@ -1,0 +1,58 @@
+"""Loads a checkpoint's weights, which are mapped from its file, without holding them twice or loading only some."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ..memory import pages
+from .loading import fill, mismatch, wrong_shape
+from .packed import Packed, data_of
+
+
+class Releasing(TorchFunctionMode):
+    """Lets go of each mapped tensor that has been copied."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.copy_ and _is_same_memory(*args[:2]):
+            return args[0]  # Writing would make a private copy of each page.
+        result = function(*args, **kwargs or {})
+        if function is Tensor.copy_ and type(args[1]) is Tensor:
+            pages.done_with(args[1])
+        return result
+
+
+def _is_same_memory(target: Any, source: Any) -> bool:
+    """As it is for a meta parameter that :func:`prepare_module` has filled."""
+    if type(target) not in (nn.Parameter, Packed) or type(source) is not Tensor or not pages.is_mapped(source):
+        return False
+    return pages.is_mapped(data := data_of(target)) and data.data_ptr() == source.data_ptr()
+
+
+def prepare_module(module: nn.Module, state: Mapping[str, Any], source: str, strict: bool) -> None:
+    """Refuse what ``load_state_dict`` would refuse halfway through. Give meta tensors their values."""
+    own = nn.Module.state_dict(module, keep_vars=True)
+    custom = tuple(f"{path}." if path else "" for path, each in module.named_modules() if _loads_its_own_way(each))
+    if type(module).load_state_dict is not nn.Module.load_state_dict:
+        custom = ("",)
+    missing, extra = (
+        [k for k in a if k not in b and not k.startswith(custom)] for a, b in ((own, state), (state, own))
+    )
+    if strict and (missing or extra):
+        raise RuntimeError(mismatch(source, missing, extra))
+    pairs = {}
+    for name, tensor in own.items():
+        value = state.get(name)
+        if isinstance(tensor, Tensor) and isinstance(value, Tensor) and not nn.parameter.is_lazy(tensor):
+            if value.shape == tensor.shape:
+                pairs[id(tensor)] = tensor, value
+            elif not name.startswith(custom) and (tensor.dim(), value.shape) != (0, (1,)):
+                raise RuntimeError(wrong_shape(source, name, value, tensor))
+    if meta := [pair for pair in pairs.values() if pair[0].is_meta]:
+        fill(module, meta, source)
+
+
+def _loads_its_own_way(module: nn.Module) -> bool:
+    hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    return bool(hooks) or type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
