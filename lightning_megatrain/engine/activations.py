@@ -90,7 +90,7 @@ class Activations:
             return
         try:
             with as_host():
-                wanted = self._governor.enter(block, arguments)
+                wanted = self._governor.enter(block, arguments, self.in_step)
                 self._close_between(self._governor, wanted)
             yield wanted
         finally:

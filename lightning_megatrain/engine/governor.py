@@ -132,17 +132,17 @@ class Governor:
 
     # Blocks
 
-    def enter(self, block: Block, arguments: Sequence[Any]) -> str:
+    def enter(self, block: Block, arguments: Sequence[Any], in_step: bool) -> str:
         """What should happen to the activations of a block that is starting. Call as host."""
         self._in_block = True
         size, usage = Size.of(arguments), self._usages.get(block)
         growth = math.inf if usage is None else size.over(usage.size)
         if growth > _OUTGROWN and self._measures_since is None:
-            if self._is_counted:
+            if self._is_counted and in_step:
                 self._begin_measuring()
             else:
                 self._go_lean()
-        if self.is_measuring:
+        if self.is_measuring and in_step:
             self.running = self._usage_of(block, size)
         elif not self._is_lean and usage is not None:
             self._growth = max(self._growth, growth)

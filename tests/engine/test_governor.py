@@ -139,6 +139,17 @@ def test_an_op_that_runs_out_of_memory_runs_again(monkeypatch):
     assert answers == [True]
 
 
+def test_a_call_between_steps_is_not_taken_for_a_training_step(placements):
+    class Samples(Task):
+        @torch.no_grad()
+        def on_train_batch_end(self, *_):
+            self(torch.ones(2, 500, 64, device=self.device))
+
+    cap_device(2.5 * lean_peak(lambda: wide([256] * 2)))
+    train(lambda: wide([256] * 4, Samples), True, settings=AUTO)
+    assert len(placements) == 1 and "recompute" in placements[0].activations
+
+
 def test_a_large_validation_batch_empties_the_device():
     class Both(Validated, Task):
         def val_dataloader(self):
