@@ -162,7 +162,7 @@ def simulate(card, shape, tokens, *, micro_batches=1, scale=32, steps=4, traces=
 
     torch.manual_seed(0)
     module = _task(shape, scale, tokens // micro_batches, steps * micro_batches)
-    hardware = Hardware(card.flops / scale**3, card.link / scale**2, card.ram / scale**2)
+    hardware = Hardware(card.flops / scale**3, card.link / scale**2, card.ram / scale**2, card.launch_seconds)
     simdevice.configure(
         memory_bytes=harness.allocated() + int(card.memory / scale**2),
         link_bytes_per_second=hardware.link,

@@ -146,11 +146,12 @@ class Activations:
         if usage is not None:
             # Of a KV cache, the earlier layers' tensors have been evicted, and are not found here.
             usage.saved += recorder.held_bytes(group[0] for group in left_behind(arguments, self._device))
-        attention = recorder.tape.attention_flops() if usage and recorder.tape else 0
+            if recorder.tape is not None:
+                usage.attention_flops += recorder.tape.attention_flops()
+                usage.launches += recorder.tape.length
         self._closer.close(block, recorder, arguments, outputs)
         if usage is not None:
             usage.inputs += recorder.offloaded
-            usage.attention_flops += attention
             usage.note_replay(each.key for each in recorder.replay_inputs)
 
     def _mode_for(self, block: Block, wanted: str, compiled: bool) -> str:

@@ -53,6 +53,10 @@ class Tape(Unobtrusive):
     def program(self, targets: Collection[Made]) -> Program:
         return Program(self._steps, targets, self._default_dtype)
 
+    @property
+    def length(self) -> int:
+        return len(self._steps)
+
     def attention_flops(self) -> float:
         total = 0.0
         for step in self._steps:

@@ -48,6 +48,7 @@ class Usage:
     replay_flops: float = 0
     extra_flops: float = 0
     """Of a recompute that no placement avoids."""
+    launches: int = 0
     saved: int = 0
     inputs: int = 0
 
@@ -66,4 +67,5 @@ class Usage:
             saved=math.ceil(self.saved * growth),
             inputs=math.ceil(self.inputs * growth),
             modes=modes,
+            launches=self.launches,
         )

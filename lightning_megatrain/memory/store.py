@@ -120,7 +120,7 @@ def run(
     first = next(store for store, _ in stores if store is not None)
     first.note_write()
     if not first.data.is_cpu:
-        for piece in pieces(first.count, _DEVICE_PIECE * min(-(-first.count // (4 * _DEVICE_PIECE)) or 1, 4)):
+        for piece in device_pieces(first.count):
             twin([(store and store.part(piece), seed) for store, seed in stores], *scalars)
         return
     tasks, traffic = host_tasks(kernel, stores, scalars)
@@ -129,6 +129,10 @@ def run(
             task()
     else:
         workers.run(tasks, traffic)
+
+
+def device_pieces(count: int) -> list[slice]:
+    return list(pieces(count, _DEVICE_PIECE * min(-(-count // (4 * _DEVICE_PIECE)) or 1, 4)))
 
 
 def host_tasks(

@@ -1,9 +1,15 @@
 """What an update costs, for the cost model."""
 
 from ..engine.engine import Engine
+from ..memory.codecs import INT4, INT8, Codec
+from ..memory.store import device_pieces
 from ..planning.cost import EARLY, EXPOSED, FOLDED, LATE, UpdateCost, Work
 from . import muon, newton_schulz
 from .stepper import Member, Stepper
+
+_JOB_LAUNCHES = 25
+_CODEC_LAUNCHES: dict[Codec | None, int] = {INT8: 37, INT4: 66}
+"""To unpack and pack one piece."""
 
 
 def update_cost(engine: Engine, stepper: Stepper | None, *, folds: bool, early: bool, needs_norm: bool) -> UpdateCost:
@@ -28,8 +34,12 @@ def update_cost(engine: Engine, stepper: Stepper | None, *, folds: bool, early: 
         else:
             uses_device = True
             each = Work(up=state, down=state) if folds else Work(down=travels, host=(travels + 2 * kept) * sums)
-            last = Work(_orthogonalizing(stepper, member), 0, 2 * count, writing + 2 * count)
+            last = _orthogonalizing(stepper, member) + Work(down=2 * count, host=writing + 2 * count)
             last += Work() if folds else Work(up=state + kept, down=state)
+            packing = Work(
+                launches=_JOB_LAUNCHES + _CODEC_LAUNCHES.get(stepper.codec(member), 0) * len(device_pieces(count))
+            )
+            each, last = (each + packing, last) if folds else (each, last + packing)
         part, final = part + each, final + last
         if opening < engine.window:
             opening += travels * (weight is not ordered[0])
@@ -39,8 +49,8 @@ def update_cost(engine: Engine, stepper: Stepper | None, *, folds: bool, early: 
     return UpdateCost(part, final, timing, first)
 
 
-def _orthogonalizing(stepper: Stepper, member: Member) -> float:
+def _orthogonalizing(stepper: Stepper, member: Member) -> Work:
     count, rows, columns = member.matrices
-    return count * newton_schulz.flops(
-        rows, columns, member.group["ns_steps"], thrifty=stepper.codec(member) is not None
-    )
+    shape, thrifty = (rows, columns, member.group["ns_steps"]), stepper.codec(member) is not None
+    flops, launches = newton_schulz.flops(*shape, thrifty=thrifty), newton_schulz.launches(*shape, thrifty=thrifty)
+    return Work(count * flops, launches=launches)

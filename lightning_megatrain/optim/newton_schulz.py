@@ -91,6 +91,13 @@ def _symmetric(left: Tensor, right: Tensor, added: Tensor | None = None, beta: f
     return result
 
 
+def launches(rows: int, columns: int, steps: int, *, thrifty: bool) -> int:
+    """About how many kernels it takes."""
+    rows, columns = sorted((rows, columns))
+    panels = len(_panels(rows))
+    return sum((4 * length - 2) * (3 * panels - 1) for length in _runs(rows, columns, steps)) if thrifty else 3 * steps
+
+
 def flops(rows: int, columns: int, steps: int, *, thrifty: bool) -> float:
     """For one matrix."""
     rows, columns = sorted((rows, columns))

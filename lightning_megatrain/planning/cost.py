@@ -1,6 +1,7 @@
 """The cost model: how long a step takes under a placement. It needs only sizes and rates, and no model or device.
 
-A forward or a backward lasts as long as the busiest of the device, the link's two directions and the host's RAM.
+A forward or a backward lasts as long as the busiest of the device, the link's two directions, the host's RAM and the
+thread that launches kernels.
 """
 
 from collections.abc import Sequence
@@ -12,13 +13,15 @@ EARLY, FOLDED, LATE, EXPOSED = "early", "folded", "late", "exposed"
 
 @dataclass(frozen=True)
 class Hardware:
-    """Rates, each per second."""
+    """Rates are per second."""
 
     flops: float
     link: float
     """Bytes each way."""
     ram: float
     """Bytes, shared by the link and the host's own work."""
+    launch: float = 25e-6
+    """The seconds that Python and the driver take to start one kernel."""
 
 
 @dataclass(frozen=True)
@@ -28,13 +31,19 @@ class Work:
     down: float = 0
     host: float = 0
     """The bytes that host kernels read and write."""
+    launches: float = 0
 
     def __add__(self, other: "Work") -> "Work":
-        return Work(self.flops + other.flops, self.up + other.up, self.down + other.down, self.host + other.host)
+        return Work(*(ours + theirs for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
 
     def seconds(self, hardware: Hardware) -> float:
         in_ram = (self.up + self.down + self.host) / hardware.ram
-        return max(self.flops / hardware.flops, max(self.up, self.down) / hardware.link, in_ram)
+        return max(
+            self.flops / hardware.flops,
+            max(self.up, self.down) / hardware.link,
+            in_ram,
+            self.launches * hardware.launch,
+        )
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,8 @@ class BlockCost:
     """What a recompute has to stash."""
     modes: tuple[str, ...] = (RECOMPUTE, OFFLOAD, KEEP)
     """What may happen to its activations, the leanest first."""
+    launches: int = 0
+    """Of its forward. The backward has about twice as many, and a recompute as many again."""
 
 
 @dataclass(frozen=True)
@@ -95,9 +106,11 @@ def step_seconds(workload: Workload, placement: Placement, hardware: Hardware) -
     ]
     streamed = [0 if index in placement.resident else block.weights for index, block in enumerate(blocks)]
 
+    launches = sum(block.launches for block in blocks)
+
     def forward(uploads: list[int]) -> Work:
         stalls = _stalls(blocks, uploads, stashed, placement.ahead, hardware.flops / hardware.link)
-        return Work(sum(block.flops for block in blocks) + stalls, sum(uploads), sum(stashed))
+        return Work(sum(block.flops for block in blocks) + stalls, sum(uploads), sum(stashed), 0, launches)
 
     later = forward(streamed)
     if update is None:
@@ -106,13 +119,15 @@ def step_seconds(workload: Workload, placement: Placement, hardware: Hardware) -
     # The last weights of the forward are still on the device.
     again = max(sum(streamed) - 2 * placement.ahead, 0)
     backward = Work(sum(block.backward_flops for block in blocks) + sum(replays), again + sum(stashed)) + update.part
+    recomputed = (b.launches for b, mode in zip(blocks, placement.activations, strict=True) if mode == RECOMPUTE)
+    backward += Work(launches=2 * launches + sum(recomputed))
     first, final = forward([block.weights for block in blocks]), update.final
-    rest = Work(final.flops, final.up, final.down, max(final.host - update.first, 0))
+    rest = replace(final, host=max(final.host - update.first, 0))
     if update.timing == EARLY:
         apart = first.seconds(hardware) + backward.seconds(hardware)
         # Between the last block's update and its next gradient, the host has nothing to do.
         idle = (blocks[-1].flops + blocks[-1].backward_flops) / hardware.flops if blocks else 0
-        ends = max(apart, replace(first + backward + rest, flops=0).seconds(hardware) + idle)
+        ends = max(apart, replace(first + backward + rest, flops=0, launches=0).seconds(hardware) + idle)
     else:
         phases = {FOLDED: (first, backward + rest), LATE: (first + rest, backward), EXPOSED: (first, backward, rest)}
         ends = sum(phase.seconds(hardware) for phase in phases[update.timing])

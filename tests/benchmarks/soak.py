@@ -50,7 +50,7 @@ if __name__ == "__main__":
     rng, meter = random.Random(0), Meter()
     batches = [text(1, 4, rng.randrange(16, 48), 1024)[0] for _ in range(EPOCH)]
     module = Quiet(llama(vocab_size=1024, hidden_size=64, num_hidden_layers=2), batches)
-    harness.cap_device(1.5 * 2**20)
+    harness.cap_device(2.5 * 2**20)
     with tempfile.TemporaryDirectory() as folder:
         settings = dict(preset=arguments.preset, disk=folder, host_memory="1MiB", **harness.AUTO)
         options = dict(callbacks=[meter, ModelCheckpoint(folder)], enable_checkpointing=True, max_steps=arguments.steps)
