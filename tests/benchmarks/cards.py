@@ -66,10 +66,11 @@ def picture(scale, path):
 
     figure, panels = pyplot.subplots(2, figsize=(10, 4), sharex=True, layout="constrained")
     for panel, (title, options) in zip(panels, [("Without clipping", {}), ("With clipping", CLIPPED)], strict=True):
-        trace = simulate(products_only(CARDS["4090"]), SHAPES["8B"], 16 * K, scale=scale, traces=True, **options).trace
+        card = products_only(CARDS["4090"])
+        trace = simulate(card, SHAPES["8B"], 16 * K, scale=scale, steps=5, traces=True, **options).trace
         for row, track in enumerate(TRACKS):
             spans = [(e["ts"] / 1e6, e["dur"] / 1e6) for e in trace["traceEvents"] if e.get("cat") == track]
-            panel.broken_barh(spans, (-row - 0.4, 0.8), color=f"C{row}", linewidth=0)
+            panel.broken_barh(spans, (-row - 0.4, 0.8), color=f"C{row}", linewidth=0, snap=False)
         panel.set_yticks(range(0, -len(TRACKS), -1), [*TRACKS[:-1], "host update"])
         panel.set_title(title, loc="left", fontsize=10)
     panel.set_xlabel("seconds (simulated)")
