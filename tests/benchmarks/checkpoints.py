@@ -84,7 +84,11 @@ def run(size, preset, folder, resumes):
     meter, module = Meter(folder, resumes), ModelTask(build(size), text(1, 1, 4), optimizer)
     if not resumes:
         load_weights(module, folder / "weights")
-    options = dict(precision="bf16-mixed", max_steps=1 + resumes, callbacks=[meter])
+    options = dict(
+        precision="bf16-mixed" if harness.device().type == "sim" else "32-true",
+        max_steps=1 + resumes,
+        callbacks=[meter],
+    )
     harness.make_trainer(True, settings=dict(preset=preset), **options).fit(
         module, ckpt_path=folder / "a.ckpt" if resumes else None
     )
@@ -98,8 +102,8 @@ def write_weights(size, folder):
     save_weights(model, folder / "weights", shard_size="500MB")
 
 
-def job(size, preset, folder, resumes):
-    harness.use_device("sim")
+def job(size, preset, device, folder, resumes):
+    harness.use_device(device)
     with tempfile.TemporaryDirectory() as small:  # Loads the libraries and the kernels.
         write_weights("1M", Path(small))
         for again in (False, True):
@@ -107,12 +111,12 @@ def job(size, preset, folder, resumes):
     return run(size, preset, Path(folder), resumes)
 
 
-def measure(size, preset):
+def measure(size, preset, device):
     results, environment = {}, harness.child_environment() | {"MALLOC_MMAP_THRESHOLD_": "65536"}
     with tempfile.TemporaryDirectory() as folder:
         write_weights(size, Path(folder))
         for resumes in (False, True):
-            command = [sys.executable, __file__, "--job", json.dumps([size, preset, folder, resumes])]
+            command = [sys.executable, __file__, "--job", json.dumps([size, preset, device, folder, resumes])]
             output = subprocess.run(command, env=environment, **harness.CAPTURE)
             assert output.returncode == 0, output.stderr
             results |= json.loads(output.stdout.splitlines()[-1])
@@ -128,6 +132,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="+", default=["100M", "1B"], choices=SIZES)
     parser.add_argument("--presets", nargs="+", default=["exact", "lean"])
+    parser.add_argument("--device", default="sim", choices=["sim", "cpu"])
     parser.add_argument("--job", help=argparse.SUPPRESS)
     arguments, missed = parser.parse_args(), []
     if arguments.job:
@@ -135,7 +140,7 @@ if __name__ == "__main__":
         sys.exit()
     for size in arguments.sizes:
         for preset in arguments.presets:
-            for name, each in measure(size, preset).items():
+            for name, each in measure(size, preset, arguments.device).items():
                 share = each.get("plain_seconds", 0) / each["seconds"]
                 print(
                     f"{size} {preset} {name}: state {each['state'] / 2**20:,.0f} MiB, {each['excess'] / 2**20:+,.0f} "
