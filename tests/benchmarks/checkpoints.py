@@ -25,7 +25,11 @@ def build(size):
     width, depth = SIZES[size]
     with torch.device("meta"):
         return llama(
-            hidden_size=width, intermediate_size=width * 8 // 3, num_hidden_layers=depth, num_key_value_heads=4
+            hidden_size=width,
+            intermediate_size=width * 8 // 3,
+            num_hidden_layers=depth,
+            num_key_value_heads=4,
+            tie_word_embeddings=False,
         )
 
 
