@@ -64,7 +64,7 @@ class BlockCost:
     modes: tuple[str, ...] = (RECOMPUTE, OFFLOAD, KEEP)
     """What may happen to its activations, the leanest first."""
     launches: int = 0
-    """Of its forward. The backward has about twice as many, and a recompute as many again."""
+    """Of its forward. The backward has about twice as many, and recomputing or offloading as many again."""
 
 
 @dataclass(frozen=True)
@@ -119,8 +119,8 @@ def step_seconds(workload: Workload, placement: Placement, hardware: Hardware) -
     # The last weights of the forward are still on the device.
     again = max(sum(streamed) - 2 * placement.ahead, 0)
     backward = Work(sum(block.backward_flops for block in blocks) + sum(replays), again + sum(stashed)) + update.part
-    recomputed = (b.launches for b, mode in zip(blocks, placement.activations, strict=True) if mode == RECOMPUTE)
-    backward += Work(launches=2 * launches + sum(recomputed))
+    moved = (b.launches for b, mode in zip(blocks, placement.activations, strict=True) if mode != KEEP)
+    backward += Work(launches=2 * launches + sum(moved))
     first, final = forward([block.weights for block in blocks]), update.final
     rest = replace(final, host=max(final.host - update.first, 0))
     if update.timing == EARLY:
