@@ -50,9 +50,8 @@ def load_weights(
     for name, (value, file) in found.items():
         if (tensor := tensors.get(prefix + name)) is not None:
             _check_fit(prefix + name, tensor, value, file)
-            if (first := pairs.setdefault(place_of(tensor), (tensor, value))[1]) is not value and not first.equal(
-                value
-            ):
+            _, first = pairs.setdefault(place_of(tensor), (tensor, value))
+            if first is not value and not first.equal(value):
                 raise ValueError(
                     f"The module ties {name!r} to another tensor, but in {str(file)!r} they differ. Untie them."
                 )

@@ -75,7 +75,7 @@ def test_transfers_hide_behind_compute(precision, weight_bytes, accumulate):
     assert counters.elapsed_seconds <= 1.1 * counters.compute_seconds
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("precision", [pytest.param("32-true", marks=pytest.mark.thorough), "bf16-mixed"])
 @pytest.mark.parametrize("activations", ["recompute", "offload"])
 @pytest.mark.parametrize("cache", [{}, {"sliding_window": 24}], ids=["cache", "sliding cache"])
 def test_depth_does_not_raise_the_device_peak(cache, activations, precision):

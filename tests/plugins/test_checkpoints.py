@@ -1,9 +1,12 @@
 """Checkpoints: their format, resuming from them, and bad ones."""
 
 import copy
+import errno
+import os
 import sys
 import uuid
 from pathlib import Path
+from types import SimpleNamespace
 
 import harness
 import pytest
@@ -205,6 +208,18 @@ def test_a_bad_checkpoint_is_refused_and_changes_no_weight(name, tmp_path, capsy
         make_trainer(True, "cpu", max_epochs=2).fit(module, ckpt_path=tmp_path / "a.ckpt")
     assert_same(module.state_dict(), before, EXACT)
     assert "ran" not in capsys.readouterr().out
+
+
+def test_a_read_only_folder_is_named_and_keeps_its_checkpoint(tmp_path, monkeypatch):
+    def refuse(path, mode):  # Permissions would not stop root.
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS), str(path))
+
+    trainer = train(Model, True, "cpu", run=saved(tmp_path / "a.ckpt")).trainer
+    before = (tmp_path / "a.ckpt").read_bytes()
+    monkeypatch.setattr(atomic, "io", SimpleNamespace(FileIO=refuse))
+    with pytest.raises(OSError, match=r"Read-only file system.*a\.ckpt"):
+        trainer.save_checkpoint(tmp_path / "a.ckpt")
+    assert (tmp_path / "a.ckpt").read_bytes() == before
 
 
 def test_what_a_killed_save_left_is_cleared_and_a_live_ones_is_not(tmp_path):

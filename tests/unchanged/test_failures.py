@@ -82,7 +82,7 @@ def test_a_failed_step_leaves_the_last_whole_one(phase, fault, error, precision,
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("precision", [pytest.param("32-true", marks=pytest.mark.thorough), "bf16-mixed"])
 def test_running_out_of_memory_at_any_point_is_clean(precision):
     import simdevice
 

@@ -154,9 +154,9 @@ MODELS["qwen2 with DoRA"] = with_lora(MODELS["qwen2"], use_dora=True)
 @pytest.mark.parametrize(
     "where, precision",
     [
-        pytest.param("device", "32-true", marks=pytest.mark.streaming),
+        pytest.param("device", "32-true", marks=[pytest.mark.streaming, pytest.mark.thorough]),
         pytest.param("device", "bf16-mixed", marks=pytest.mark.streaming),
-        ("cpu", "32-true"),
+        pytest.param("cpu", "32-true", marks=pytest.mark.thorough),
     ],
 )
 @pytest.mark.parametrize("name", MODELS)
