@@ -117,7 +117,6 @@ class Engine:
                     weight.weights.move(weight.parameter)
                     weight.refresh()
                     self._trim(weight.host.nbytes)
-        return_freed_memory()
 
     def _trim(self, moved: int) -> None:
         self._moved += moved

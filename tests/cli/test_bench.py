@@ -30,6 +30,7 @@ def trained(*losses):
     return dict(figures, losses=losses, last_loss=losses[-1])
 
 
+@pytest.mark.thorough
 def test_bench_reports_both_runs_and_their_ratios(capsys, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", harness.child_environment()["PYTHONPATH"])
     kind = harness.device().type

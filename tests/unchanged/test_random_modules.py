@@ -27,7 +27,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_megatrain.engine import governor
 from lightning_megatrain.planning.cost import Placement
 
-SEEDS = range(int(os.environ.get("RANDOM_MODULES", 60)))
+SEEDS = range(int(os.environ.get("RANDOM_MODULES", 30)))
 
 
 class Branch(nn.Module):

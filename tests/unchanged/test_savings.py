@@ -19,6 +19,7 @@ def where(request):
     return request.param
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", CASES)
 def test_packed_weights(name, where, monkeypatch):
     if where == "cpu" and name == "CompiledForwardMethods":

@@ -346,6 +346,7 @@ def test_callbacks(name, where, tmp_path):
 
 @pytest.mark.streaming
 @pytest.mark.parametrize("name", CALLBACKS)
+@pytest.mark.thorough
 def test_no_callback_pulls_the_model_onto_the_device(name, tmp_path):
     module = with_example(depth=16, width=128)
     options = callback_options(name, tmp_path) | dict(limit_train_batches=1, limit_val_batches=1)
