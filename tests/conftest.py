@@ -1,6 +1,5 @@
 import contextlib
 import gc
-import logging
 import os
 
 import pytest
@@ -28,8 +27,7 @@ def pytest_configure(config):
 
         harness.FORCED.update(harness.AUTO)
         governor._TIGHT = 0
-    for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
+    harness.quieten()
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import logging
 import os
 import threading
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import lightning as L
 import torch
-from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -22,11 +23,15 @@ LEANEST = dict(activations="recompute", resident_blocks=0)
 FORCED = dict(LEANEST)
 """What a streamed run gets by default. ``pytest --auto`` changes it."""
 AUTO = dict(activations="auto", resident_blocks="auto")
+WORLD = dict(devices=1, num_nodes=1)
+"""Each process of a crew changes it."""
+FINDS_UNUSED = [True]
+"""For DDP, which cannot do that with reentrant checkpoints."""
 
 _device = torch.device("cpu")
 
 
-def use_device(name):
+def use_device(name, index=0):
     global _device
     if name == "sim":
         import simdevice.accelerator  # noqa: F401
@@ -35,13 +40,22 @@ def use_device(name):
             raise RuntimeError("--device cuda needs a CUDA device, and torch sees none.")
         torch.backends.cudnn.allow_tf32 = False
         torch.use_deterministic_algorithms(True, warn_only=True)
-    _device = torch.device(name) if name == "cpu" else torch.device(name, 0)
+    _device = torch.device(name) if name == "cpu" else torch.device(name, index)
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
 
 
+def quieten():
+    for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+
+
 def device(where="device"):
     return _device if where == "device" else torch.device("cpu")
+
+
+def is_on_ranks():
+    return WORLD["devices"] * WORLD["num_nodes"] > 1
 
 
 def synchronize():
@@ -95,14 +109,21 @@ def our_threads():
     return [thread.name for thread in threading.enumerate() if thread.name.startswith("megatrain")]
 
 
+class PlainRanks(DDPStrategy):
+    def determine_ddp_device_ids(self):
+        return super().determine_ddp_device_ids() if self.root_device.type == "cuda" else None
+
+
 def make_trainer(streamed, where="device", settings=None, **options):
-    place = device(where)
+    place, options = device(where), WORLD | options
     if streamed:
         strategy = MegaTrainStrategy(**(FORCED if where == "device" else {}) | (settings or {}))
+    elif options["devices"] * options["num_nodes"] > 1:
+        strategy = PlainRanks(find_unused_parameters=FINDS_UNUSED[0])
     else:
         strategy = SingleDeviceStrategy(place)
     limits = {} if {"max_steps", "max_epochs"} & options.keys() else {"max_epochs": 1}
-    return L.Trainer(accelerator=place.type, devices=1, strategy=strategy, **QUIET | limits | options)
+    return L.Trainer(accelerator=place.type, strategy=strategy, **QUIET | limits | options)
 
 
 class Task(L.LightningModule):
@@ -261,7 +282,8 @@ def assert_plain(module, twin):
     for parameter, other in zip(module.parameters(), twin.parameters(), strict=True):
         assert type(parameter) is type(other) and parameter.is_cpu
     for ours, theirs in zip(module.modules(), twin.modules(), strict=True):
-        assert vars(ours).keys() == vars(theirs).keys()
+        left_by_ddp = {"forward", "training_step", "validation_step"} if theirs is twin and is_on_ranks() else set()
+        assert vars(ours).keys() - left_by_ddp == vars(theirs).keys() - left_by_ddp
     assert all(buffer.is_cpu for buffer in module.buffers())
     assert not our_threads()
 

@@ -15,9 +15,10 @@ LEVELS = {
     "planning": 2,
     "engine": 3,
     "optim": 4,
-    "plugins": 5,
-    "cli": 6,
-    "__init__": 6,
+    "ranks": 5,
+    "plugins": 6,
+    "cli": 7,
+    "__init__": 7,
 }
 
 # Pretends, once torch and Lightning are loaded, to be a system that is not Linux.

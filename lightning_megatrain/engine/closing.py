@@ -50,7 +50,7 @@ class Closer:
         if not made_among(left_views) <= made_among(views):
             checked = tape.program(made_among(views + left_views))
         kind = type(block.module), frozenset(tape.ops), frozenset(recorder.functions)
-        trusted = checked.trusted and not recorder.spoilt
+        trusted = checked.trusted and not recorder.spoilt and not tape.has_collective
         if trusted and self._auditor.is_due(kind, bool(recorder.functions)):
             real = [saved.take for saved in entries] + [tensor.detach for tensor in left]
             expected = list(zip(views + left_views, real, strict=True))
@@ -82,8 +82,8 @@ class Closer:
             self._reported.add(block.kind)
             log.warning(
                 f"megatrain: {block.name} ({block.kind}) cannot be recomputed faithfully: it runs a kernel that "
-                "PyTorch's dispatcher does not see, or one with hidden state. Blocks like it have their activations "
-                f"{'offloaded' if self._streams else 'kept'} instead. Results are unaffected."
+                "PyTorch's dispatcher does not see, one with hidden state, or a collective. Blocks like it have their "
+                f"activations {'offloaded' if self._streams else 'kept'} instead. Results are unaffected."
             )
 
     def _evict(self, recorder: Recorder, tape: Tape | None, group: list[Tensor]) -> None:

@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from ..memory.arena import Purpose
 from ..memory.layout import is_dense
 from .activations import Activations
+from .collectives import on_copies
 from .functions import AUTOCAST, Role, name_of, role_of, written_by
 from .governor import Governor
 from .host_ops import OnHost
@@ -54,6 +55,8 @@ class Contact:
         self.special: dict[str, Special] = {}
         """Functions that need more than the rules above, by name."""
         self.in_step = False
+        self.guard: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+        """Wraps each call that runs on the host."""
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
@@ -108,6 +111,8 @@ class Contact:
 
     def route(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         role = role_of(function)
+        if role is Role.COLLECTIVE:
+            return on_copies(self.device, function, args, kwargs)
         if role is Role.FACT:
             if self._activations.block is not None and name_of(function) == "dtype":
                 self._activations.block.asked_dtype.add(id(args[0]))
@@ -156,7 +161,7 @@ class Contact:
                 self.note_detours(tensors_in((args, kwargs)))
             if torch.is_grad_enabled():  # The mode moves operands below autograd, which must see these move.
                 args, kwargs = map_tensors(lambda t: t.cpu() if t.requires_grad else t, (args, kwargs))
-            with OnHost(self.weights) as mode:
+            with self.guard(), OnHost(self.weights) as mode:
                 result = function(*args, **kwargs)
             if mode.has_written:
                 self.note_write()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..memory import cuda
 from ..memory.arena import HostMemory, Purpose
 from ..memory.codecs import Codec
+from ..memory.cores import Cores
 from ..memory.link import Link
 from ..memory.system import return_freed_memory
 from ..memory.workers import Workers
@@ -41,19 +42,23 @@ _leftovers: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionar
 
 
 class Engine:
-    def __init__(self, device: torch.device, plan: Plan, link_codec: Codec | None = None) -> None:
+    def __init__(
+        self, device: torch.device, plan: Plan, link_codec: Codec | None = None, cores: Cores | None = None
+    ) -> None:
         self.device, self._plan, self.window = device, plan, plan.window
         self.fold: Callable[[Weight, Tensor], bool] | None = None
         """Is offered each gradient first, and says whether it took it."""
         self.on_gradient: Callable[[Weight], None] | None = None
         """Is told of each gradient just before it starts on its way to the host."""
-        self.is_open = True
+        self.divert: Callable[[Weight, Tensor], bool] | None = None
+        """Comes before both, and says whether it took the gradient."""
+        self.is_open = self.takes_gradients = True
         self._exit, unified = contextlib.ExitStack(), cuda.shares_host_memory(device)
-        self.workers = self._exit.enter_context(contextlib.closing(Workers(None if unified else device)))
+        self.workers = self._exit.enter_context(contextlib.closing(Workers(None if unified else device, cores)))
         self._prefetcher = Prefetcher(plan.window)
         self._backward_is_running, self._moved = False, 0
         self.weights: Weights | None = None
-        self._contact: Contact | None = None
+        self.contact: Contact | None = None
         self._module: nn.Module | None = None
         self._compiler: Compiler | None = None
         self.governor: Governor | None = None
@@ -67,8 +72,8 @@ class Engine:
             device, plan.activations, plan.window, self.weights, self._prefetcher, self.governor, self._notice_backward
         )
         if self.weights is not None and self.governor is not None:
-            self._contact = Contact(self.weights, self._prefetcher, self._activations, self.governor, self)
-            self._contact.special = specials(self._contact)
+            self.contact = Contact(self.weights, self._prefetcher, self._activations, self.governor, self)
+            self.contact.special = specials(self.contact)
             self._exit.callback(self._release_weights)
 
     def attach(self, module: nn.Module, blocks: Sequence[Block], waits: Callable[[Tensor], object]) -> None:
@@ -97,12 +102,12 @@ class Engine:
 
         One that ``waits`` stays where it is until :meth:`repack` or :meth:`move_in`.
         """
-        if self._contact is not None:
+        if self.contact is not None:
             for name, parameter in module.named_parameters():
                 if not isinstance(parameter, HostTensor) and streams(parameter):
-                    weight = self._contact.weights.adopt(parameter, name, moves=not waits(parameter))
-                    self._contact.classes.disguise(parameter)
-                    self._trim(weight.host.nbytes)
+                    weight = self.contact.weights.adopt(parameter, name, moves=(moves := not waits(parameter)))
+                    self.contact.classes.disguise(parameter)
+                    self.trim(weight.host.nbytes * moves)
             return_freed_memory()
         module.to(self.device)
 
@@ -116,9 +121,10 @@ class Engine:
                     weight.before_write()
                     weight.weights.move(weight.parameter)
                     weight.refresh()
-                    self._trim(weight.host.nbytes)
+                    self.trim(weight.host.nbytes)
 
-    def _trim(self, moved: int) -> None:
+    def trim(self, moved: int) -> None:
+        """Now and then, hand back the heap that moved tensors have left."""
         self._moved += moved
         if self._moved >= _TRIM_EVERY:
             self._moved = 0
@@ -132,10 +138,10 @@ class Engine:
                 if weight is not None:
                     weight.before_write()
                 convert(parameter, codec, self._allocate, self.workers)
-            if weight is not None and self._contact is not None:
-                self._contact.classes.disguise(parameter)
+            if weight is not None and self.contact is not None:
+                self.contact.classes.disguise(parameter)
                 weight.refresh()
-            self._trim(_TRIM_EVERY if parameter is changes[-1][0] else parameter.nbytes)
+            self.trim(_TRIM_EVERY if parameter is changes[-1][0] else parameter.nbytes)
 
     def _allocate(self, size: int) -> Tensor:
         if self.weights is None:
@@ -144,17 +150,17 @@ class Engine:
 
     def _take_back_leftovers(self) -> None:
         """What an earlier run computed from the weights, such as a snapshot, can meet the device's batches again."""
-        if self._contact is not None and self._module is not None:
+        if self.contact is not None and self._module is not None:
             for tensor in _leftovers.pop(self._module, {}).values():
                 if not isinstance(tensor, HostTensor) and tensor.is_cpu:
                     if isinstance(tensor, nn.Parameter):
-                        self._contact.weights.adopt(tensor, "a copy of a weight")
-                    self._contact.classes.disguise(tensor)
+                        self.contact.weights.adopt(tensor, "a copy of a weight")
+                    self.contact.classes.disguise(tensor)
 
     def share_state(self, tensor: Tensor) -> None:
         """Let user code mix a tensor of optimizer state with device tensors. Call as host."""
-        if self._contact is not None and type(tensor) is Tensor and tensor.is_cpu and tensor.dim():
-            self._contact.classes.honest[id(tensor)] = self._contact.classes.disguise(tensor)
+        if self.contact is not None and type(tensor) is Tensor and tensor.is_cpu and tensor.dim():
+            self.contact.classes.honest[id(tensor)] = self.contact.classes.disguise(tensor)
 
     def weight_of(self, parameter: Tensor) -> Weight | None:
         return None if self.weights is None else self.weights.of(parameter)
@@ -166,7 +172,7 @@ class Engine:
         """Wraps one training, validation, test or prediction step. See :meth:`Governor.begin_step`."""
         if self._backward_is_running:  # The last one raised.
             self._end_backward()
-        contact = self._contact
+        contact = self.contact
         if self._compiler is not None:
             self._compiler.begin_step()
         if self.governor is not None:
@@ -200,15 +206,15 @@ class Engine:
             if compiler and compiler.takes(block, self.governor is not None and self.governor.is_measuring):
                 recomputes = wanted == "recompute" and not activations.is_checkpointed and not in_backward()
                 forward, opaque = compiler.function(block, recomputes, forward), True
-                mirrored = compiler.mirrored(block) if self._contact else ()
+                mirrored = compiler.mirrored(block) if self.contact else ()
             with activations.run(block, arguments, wanted, opaque) as outputs, self._around(block, opaque, mirrored):
                 yield forward, outputs
                 if compiler and not opaque and activations.block is not None:
                     compiler.learn(block, activations.block)
 
     def _around(self, block: Block, opaque: bool, mirrored: Collection[int]) -> contextlib.AbstractContextManager[Any]:
-        if self._contact is not None:
-            return self._contact.swapped_in(block.module, mirrored) if opaque else contextlib.nullcontext()
+        if self.contact is not None:
+            return self.contact.swapped_in(block.module, mirrored) if opaque else contextlib.nullcontext()
         is_alone = not opaque and not self._activations.is_checkpointed and self._plan.activations == "recompute"
         defers = is_alone and self._activations.in_step and type(block.module) is nn.Linear
         return DeferringHead() if defers else contextlib.nullcontext()
@@ -243,11 +249,13 @@ class Engine:
 
     def receive(self, weight: Weight, gradient: Tensor, rows: Tensor | None) -> None:
         self._notice_backward()
-        assert self._contact is not None
-        weight.weights.policy.read_after_update |= self._contact.in_step
+        assert self.contact is not None
+        weight.weights.policy.read_after_update |= self.contact.in_step
         weight.weights.link.retire(keep=self._plan.window)
-        if rows is not None and (self.fold is not None or weight.weights.compresses(gradient)):
+        if rows is not None and (self.divert or self.fold or weight.weights.compresses(gradient)):
             gradient, rows = gradient.new_zeros(weight.host.shape).index_copy_(0, rows.to(self.device), gradient), None
+        if self.divert is not None and self.divert(weight, gradient):
+            return
         if self.fold is None or not self.fold(weight, gradient):
             if self.on_gradient is not None:
                 self.on_gradient(weight)  # First, so that the last block's parcel leaves without this gradient.
@@ -257,11 +265,11 @@ class Engine:
                 weight.gradient.push_rows(gradient, rows)
 
     def expose(self, weight: Weight) -> None:
-        if self.is_open and self._contact is not None:
+        if self.is_open and self.contact is not None:
             hooks = weight.parameter._backward_hooks or {}
             for key, hook in hooks.items():
                 if not isinstance(hook, _HookOnHost):
-                    hooks[key] = _HookOnHost(hook, self._contact)
+                    hooks[key] = _HookOnHost(hook, self.contact)
 
     def _end_backward(self) -> None:
         self._backward_is_running = False
@@ -280,7 +288,7 @@ class Engine:
     # Teardown
 
     def close(self) -> None:
-        self.is_open = False
+        self.is_open = self.takes_gradients = False
         if self._backward_is_running:
             drop_abandoned_backward()
         self._activations.close()
@@ -288,7 +296,7 @@ class Engine:
         self._exit.close()
 
     def _release_weights(self) -> None:
-        assert self.weights is not None and self._contact is not None
+        assert self.weights is not None and self.contact is not None
         with contextlib.ExitStack() as stack:
             stack.callback(self._drop_disguises)
             stack.callback(self.weights.close)
@@ -299,8 +307,8 @@ class Engine:
                 weight.gradient.close()
 
     def _drop_disguises(self) -> None:
-        assert self._contact is not None
-        tensors = self._contact.classes.close()
+        assert self.contact is not None
+        tensors = self.contact.classes.close()
         if self._module is not None:
             _leftovers[self._module] = weakref.WeakValueDictionary({id(tensor): tensor for tensor in tensors})
         self._module = None

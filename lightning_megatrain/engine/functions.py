@@ -40,6 +40,8 @@ class Role(Enum):
     VIEW = auto()
     WRITE = auto()
     COMPUTE = auto()
+    COLLECTIVE = auto()
+    """A function of ``torch.distributed``, which writes without saying so."""
 
 
 @functools.cache
@@ -55,6 +57,8 @@ def name_of(function: Callable[..., Any]) -> str:
 @functools.cache
 def role_of(function: Callable[..., Any]) -> Role:
     name = name_of(function)
+    if getattr(function, "__module__", None) == "torch.distributed.distributed_c10d":
+        return Role.COLLECTIVE
     if name in _VIEW_PROPERTIES or name in ("__getitem__", "__iter__"):
         return Role.VIEW
     if name in _FACTS or (getattr(function, "__name__", "") in ("__get__", "__set__") and name != "data="):

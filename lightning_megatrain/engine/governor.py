@@ -12,6 +12,7 @@ import contextlib
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -45,7 +46,7 @@ class Governor:
         self._plan, self._weights, self._prefetcher = plan, weights, prefetcher
         self._device = weights.link.device
         self._may_plan = plan.device_budget is not None and (plan.chooses_activations or plan.chooses_residents)
-        self.host_room = 0
+        self.host_room, self.devices = 0, 1
         self.update: tuple[int, UpdateCost] | None = None
         """The number of micro-batches in a step, and the cost of its update."""
         self.on_plan: Callable[[Workload, Placement], None] = lambda *_: None
@@ -201,7 +202,8 @@ class Governor:
             for weight in self._weights:  # The update would take the RAM's bandwidth.
                 weight.await_update()
             with off_tape():
-                self._hardware = probe(self._weights.link, self._plan.window, dtype if flops else torch.float32)
+                alone = probe(self._weights.link, self._plan.window, dtype if flops else torch.float32)
+            self._hardware = replace(alone, ram=alone.ram * self.devices, devices=self.devices)
         spare = int(_FILL * self._plan.device_budget - self._peak * max(growth, 1)) - self._slack
         workload, residents = self.workload(growth), self._plan.chooses_residents
         return best_placement(workload, self._hardware, spare, self.host_room, residents=residents)

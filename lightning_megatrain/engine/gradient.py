@@ -100,12 +100,12 @@ class Gradient:
         gradient = laid_out_as(gradient, weight.host)
         last = policy.update_follows and not policy.read_after_update and not self.uses
         if last and not self.is_hidden and weight.can_land(gradient.dtype, may_allocate=self._buffer is None):
-            self._download(gradient, weight.lend_mirror(), add=False)
+            self.download(gradient, weight.lend_mirror(), add=False)
             self.in_mirror = True
         else:
             self._widen()  # Sums are taken in autograd's order.
             add = self._sum is not None
-            self._download(gradient, self._open_sum(), add=add)
+            self.download(gradient, self._open_sum(), add=add)
 
     def push_rows(self, gradient: Tensor, rows: Tensor) -> None:
         """Like :meth:`push`, for a gradient that is zero outside some rows."""
@@ -125,7 +125,7 @@ class Gradient:
         delivery = weights.workers.lane.submit("delivery", deliver, download.event, DELIVERY)
         self._downloads.append(Download(download.event, delivery))
 
-    def _download(self, gradient: Tensor, host: Tensor, add: bool) -> None:
+    def download(self, gradient: Tensor, host: Tensor, add: bool) -> None:
         weights, name = self._weight.weights, self._weight.name
         if not weights.compresses(gradient):
             if weights.parcels.is_small(self._weight.host.nbytes):
@@ -171,7 +171,7 @@ class Gradient:
         self._downloads.clear()
         return deliveries
 
-    def _wait(self) -> None:
+    def await_downloads(self) -> None:
         self._weight.weights.parcels.flush()
         while self._downloads:
             self._downloads[0].wait()
@@ -186,14 +186,14 @@ class Gradient:
 
     def overwritten(self) -> None:
         if self.in_mirror:
-            self._wait()
+            self.await_downloads()
             self.in_mirror, self._lost, self.square = False, True, None
 
     def _widen(self) -> None:
         if self.in_mirror:
             assert self._weight.mirror is not None
             self._before_change()
-            self._wait()
+            self.await_downloads()
             accumulate(self._weight.weights.workers, self._open_sum(), self._weight.mirror, add=False)
             self.in_mirror = False
 
@@ -208,7 +208,7 @@ class Gradient:
             self._weight.await_update()
         if self._weight.parameter.grad is not None or not self.is_hidden:
             return self.settle()
-        self._wait()
+        self.await_downloads()
         return self.landing_place
 
     def settle(self) -> Tensor | None:
@@ -240,7 +240,7 @@ class Gradient:
             )
         policy.read_after_update |= self.spent
         self._before_change()
-        self._wait()
+        self.await_downloads()
         self._widen()
         total = self._open_sum()
         if self._lost:
@@ -251,7 +251,7 @@ class Gradient:
         """Drop the hidden part, because ``.grad`` is being set."""
         if self.stand_in and self.stand_in() is not None:
             self.settle()
-        self._wait()
+        self.await_downloads()
         self._sum, self.stand_in, self.square, self.scale = None, None, None, 1.0
         self.in_mirror = self.spent = self._lost = False
 

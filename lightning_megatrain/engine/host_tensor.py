@@ -113,9 +113,13 @@ class HostClasses:
         self._tensors[id(tensor)] = tensor
         return tensor
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return list(self._tensors.values())
+
     def close(self) -> list[Tensor]:
         """Make every tensor plain. Returns those that plain Lightning would have left on the device."""
-        tensors = list(self._tensors.values())
+        tensors = self.tensors
         passing: list[Tensor] = [t for t in tensors if isinstance(t, HostTensor) and id(t) not in self.honest]
         for tensor in tensors:
             # ``nn.Parameter(host_tensor)`` only sets a flag on a tensor subclass.

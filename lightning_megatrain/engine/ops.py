@@ -21,6 +21,7 @@ class OpFacts:
     is_random: bool = False
     is_uninitialised: bool = False
     is_replayable: bool = False
+    is_collective: bool = False
     shape_depends_on_data: bool = False
     only_writes: bool = False
     """It returns no new tensor."""
@@ -55,6 +56,7 @@ def facts_of(op: Any) -> OpFacts:
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
         is_uninitialised=name in _UNINITIALISED,
         is_replayable=not resizes and name not in _KEEPS_HIDDEN_STATE and "c10d" not in op.namespace,
+        is_collective="c10d" in op.namespace,
         shape_depends_on_data=torch.Tag.dynamic_output_shape in op.tags,
         only_writes=all(result.alias_info for result in op._schema.returns),
         writes=writes,

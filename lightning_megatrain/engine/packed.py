@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from ..memory import exports
+from ..memory import exports, pages
 from ..memory.codecs import GROUP, PLAIN
 from ..memory.layout import blank_like, extent, flat, is_dense
 from ..memory.noise import fresh_seed
@@ -158,6 +158,12 @@ def store_of(tensor: Tensor) -> Store:
 def data_of(tensor: Tensor) -> Tensor:
     """The plain tensor that has its bytes."""
     return tensor.store.data if isinstance(tensor, Packed) else tensor
+
+
+def is_shared(tensor: Tensor) -> bool:
+    """Whether other ranks have its memory too. Call as host."""
+    data = data_of(tensor)
+    return data.layout is torch.strided and torch._C._has_storage(data) and data.untyped_storage() in pages.shared
 
 
 def memory_of(tensor: Tensor) -> Any:

@@ -47,7 +47,10 @@ def fixed_bytes(module: nn.Module) -> int:
 
 
 def host_size(module: nn.Module, formats: Formats, *, mirrors: bool, gradients: str | None, state: int = 0) -> HostSize:
-    """``gradients`` is "keep", "fold", "land" (see Note [Landing in the mirror]), or None outside training."""
+    """``gradients`` is None outside training, "keep", "fold", "land" or "cover".
+
+    For the last two, see Note [Landing in the mirror] and Note [Mirrors under gradients].
+    """
     owners = Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
     weights = copies = buffers = 0
     for parameter, mirrored in _streamed(module, mirrors):
@@ -57,7 +60,8 @@ def host_size(module: nn.Module, formats: Formats, *, mirrors: bool, gradients: 
         is_whole = parameter.dim() >= 2 and owners[id(parameter)] == 1
         if parameter.requires_grad and gradients and not (gradients == "fold" and is_whole):
             lands = gradients == "land" and mirrored and is_whole
-            buffers += size if not lands else size // 2 if codec else 0
+            covers = gradients == "cover" and mirrored and not codec
+            buffers += size // 2 if covers or (lands and codec) else 0 if lands else size
     largest = max((parameter.nbytes for parameter, _ in _streamed(module, False)), default=0)
     return HostSize(weights, copies, buffers, state, passing=largest)
 

@@ -46,6 +46,7 @@ class Tape(Unobtrusive):
         self._steps: list[Step] = []
         self._made: weakref.WeakKeyDictionary[torch.UntypedStorage, Made] = weakref.WeakKeyDictionary()
         self.ops: set[OpFacts] = set()
+        self.has_collective = False
 
     def made(self, storage: torch.UntypedStorage) -> Made | None:
         return self._made.get(storage)
@@ -72,6 +73,7 @@ class Tape(Unobtrusive):
         facts = facts_of(op)
         if facts.is_view:
             return op(*args, **kwargs)
+        self.has_collective |= facts.is_collective
         if facts.is_pure:
             result = op(*args, **kwargs)
             if type(result) is Tensor and self._record_pure(op, facts, args, kwargs, result):

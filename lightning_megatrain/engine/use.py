@@ -12,7 +12,7 @@ from .weight import Weight
 
 
 class Receiver(Protocol):
-    is_open: bool
+    takes_gradients: bool
 
     def receive(self, weight: Weight, gradient: Tensor, rows: Tensor | None) -> None:
         """Send a device gradient to the host."""
@@ -43,7 +43,7 @@ class Use(torch.autograd.Function):
         if gradient is None:
             return (None,) * 5
         with as_host(), off_tape():
-            if ctx.engine.is_open and _only_fills_grad(ctx, weight.parameter, gradient):
+            if ctx.engine.takes_gradients and _only_fills_grad(ctx, weight.parameter, gradient):
                 if weight.parameter.requires_grad:
                     # An addition hands one gradient to both operands, and some kernels' backwards write to theirs.
                     ctx.engine.receive(weight, gradient if ctx.source.is_mirror else gradient.clone(), ctx.rows)

@@ -29,6 +29,10 @@ class Weight:
         self._parameter = weakref.ref(parameter)
         self.gradient = Gradient(self)
         self.mirror: Tensor | None = None
+        self.shared_mirror: Tensor | None = None
+        """Memory for the mirror that the machine's ranks share."""
+        self.mirror_is_lent = False
+        """That memory holds a gradient for now. See Note [Mirrors under gradients]."""
         self.resident = False
         self.block: object = None
         self.epoch = 0
@@ -41,9 +45,9 @@ class Weight:
         """Its place among the weights of the last forward that used it."""
         self.detoured_in = -1
         """The last update before which it was read in a way that its :class:`Gradient` does not count."""
-        self._mirror_is_current = False
+        self.mirror_is_current = False
         self._sources: dict[torch.dtype, Source] = {}
-        self._last_upload: torch.Event | None = None
+        self.last_upload: torch.Event | None = None
         self._bind()
 
     @property
@@ -68,6 +72,10 @@ class Weight:
                 self.host = parameter.data
             self._stamp = _stamp(parameter)
         self.sharing = self.weights.sharing(self)
+
+    @property
+    def _data(self) -> Tensor:
+        return self.host if self.store is None else self.store.data
 
     def version(self) -> int:
         with as_host():
@@ -117,7 +125,7 @@ class Weight:
         with as_host():
             torch.autograd.graph.increment_version(self.parameter)
             self._stamp = _stamp(self.parameter)
-        self._mirror_is_current, self.is_being_updated = mirror_written, False
+        self.mirror_is_current, self.is_being_updated = mirror_written, False
         if mirror_written:
             self.gradient.overwritten()
 
@@ -136,6 +144,8 @@ class Weight:
             if stamp[2:] != (self.host.dtype, self.host.shape, self.host.stride()):
                 self.gradient.change_layout()
                 self.mirror, self._sources = None, {}
+            if self.shared_mirror is not None:
+                self.use_shared_mirror(None)
             self.sharing.discard(self)
             self._bind()
             if self.store is not None and not self.gradient.in_mirror:
@@ -146,13 +156,13 @@ class Weight:
         for source in self._sources.values():
             source.invalidate(rebinding)
         self._wait_for_uploads()
-        self._mirror_is_current = False
+        self.mirror_is_current = False
         self.epoch += 1
 
     def _wait_for_uploads(self) -> None:
-        if self._last_upload is not None:
-            wait_on_host(self._last_upload)
-            self._last_upload = None
+        if self.last_upload is not None:
+            wait_on_host(self.last_upload)
+            self.last_upload = None
 
     def to_upload(self, dtype: torch.dtype) -> Tensor:
         """The host tensor of a weight that is not packed, or its mirror."""
@@ -176,7 +186,7 @@ class Weight:
             upload.unpack = functools.partial(self._unpack, store.codec, dtype, self.epoch)
         if upload.unpack is None:
             self.weights.copies[upload.storage()] = self.source(dtype), self.epoch
-        self._last_upload = upload.event
+        self.last_upload = upload.event
         return upload
 
     @property
@@ -189,7 +199,7 @@ class Weight:
         """Some of its rows, on the device."""
         self.await_update()
         link, (count, width) = self.weights.link, self.host.shape
-        table = self.host.view(torch.uint8) if self.store is None else self.store.data.view(count, -1)
+        table = self._data.view(torch.uint8).view(count, -1)
         pages.touch(table)
         link.drain()  # The pool orders a buffer's uses on the streams, and here the host writes to one.
         staged = link.pool.take(len(rows) * table.shape[1]).view(len(rows), -1)
@@ -207,14 +217,16 @@ class Weight:
         return values
 
     def _current_mirror(self, dtype: torch.dtype) -> Tensor:
-        if self.mirror is None:
-            self.mirror = self.weights.link.memory.empty_like(self.host, dtype, Purpose.TRANSFERS)
-        if self.mirror.dtype is not dtype:  # A second 16-bit format is too rare to deserve a mirror.
+        if self.mirror is None and not self.mirror_is_lent:
+            self.mirror = self.shared_mirror
+            if self.mirror is None:
+                self.mirror = self.weights.link.memory.empty_like(self.host, dtype, Purpose.TRANSFERS)
+        if self.mirror is None or self.mirror.dtype is not dtype:  # A second 16-bit format is too rare for a mirror.
             return self.host.to(dtype)
-        if not self._mirror_is_current:
+        if not self.mirror_is_current:
             self.gradient.leave_mirror()
             accumulate(self.weights.workers, self.mirror, self.host, add=False)
-            self._mirror_is_current = True
+            self.mirror_is_current = True
         return self.mirror
 
     def can_land(self, dtype: torch.dtype, may_allocate: bool) -> bool:
@@ -226,8 +238,11 @@ class Weight:
         """Give the mirror up to a download. See Note [Landing in the mirror]."""
         assert self.mirror is not None
         self._sources[self.mirror.dtype].order_before_compute()
-        self._mirror_is_current = False
+        self.mirror_is_current = False
         return self.mirror
+
+    def use_shared_mirror(self, memory: Tensor | None) -> None:
+        self.shared_mirror, self.mirror, self.mirror_is_current, self.mirror_is_lent = memory, None, False, False
 
     def set_resident(self, resident: bool) -> None:
         self.resident = resident
@@ -238,19 +253,19 @@ class Weight:
         """Drop every cache. A graph that outlives the engine can still fetch from the host tensor."""
         for source in self._sources.values():
             source.forget()
-        self.mirror, self._mirror_is_current, self.resident, self.block = None, False, False, None
+        self.use_shared_mirror(None)
+        self.resident, self.block = False, None
 
     def leave_arena(self) -> None:
         """Move back to private memory, where a forked process's writes stay its own."""
         self.refresh()
-        if (self.host if self.store is None else self.store.data).untyped_storage() in pages.on_disk:
-            return  # It might not fit.
-        if self.store is not None:
-            if self.weights.link.memory.owns(self.store.data):
-                with torch.inference_mode(False):
-                    self.store.data = self.store.data.clone()
-        elif self.weights.link.memory.owns(self.host):
-            with as_host(), torch.inference_mode(False):
+        storage = self._data.untyped_storage()
+        if storage in pages.on_disk or storage in pages.shared or not self.weights.link.memory.owns(self._data):
+            return  # A copy of the first two kinds might not fit.
+        with as_host(), torch.inference_mode(False):
+            if self.store is not None:
+                self.store.data = self.store.data.clone()
+            else:
                 self.host = self.parameter.data = self.host.clone()
                 self._stamp = _stamp(self.parameter)
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..memory import pages
 from ..memory.arena import Purpose
 from ..memory.codecs import PLAIN, Codec
-from ..memory.lane import Job
+from ..memory.lane import Awaitable
 from ..memory.layout import flat
 from ..memory.link import Link
 from ..memory.noise import fresh_seed
@@ -31,7 +31,7 @@ class Weights:
         self.policy = GradientPolicy()
         self.parcels = Parcels(link, window, workers)
         self.bundles = Bundles(self.parcels)
-        self._busy: weakref.WeakKeyDictionary[object, Job] = weakref.WeakKeyDictionary()
+        self._busy: weakref.WeakKeyDictionary[object, Awaitable] = weakref.WeakKeyDictionary()
         self.copies: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[Source, int]] = weakref.WeakKeyDictionary()
         """Each copy on the device, with the epoch of its weight when it was made."""
         self._used: set[int] = set()
@@ -96,10 +96,13 @@ class Weights:
             weight.turn = len(self._used)
             self._used.add(id(weight))
 
-    def occupy(self, job: Job, tensors: Iterable[Tensor]) -> None:
+    def occupy(self, job: Awaitable, tensors: Iterable[Tensor]) -> None:
         """Make whatever touches these host tensors wait for the job. Call as host."""
         for tensor in tensors:
             self._busy[memory_of(tensor)] = job
+
+    def job_on(self, tensor: Tensor) -> Awaitable | None:
+        return self._busy.get(memory_of(tensor))
 
     def await_memory(self, memory: object) -> None:
         if (job := self._busy.get(memory)) is not None:

@@ -26,7 +26,7 @@ from . import cuda, pages
 from .disk import Disk
 from .layout import shaped_like
 
-_ALIGNMENT = 256
+ALIGNMENT = 256
 _SMALLEST_SHARED_ARENA = 2**20
 SMALLEST_ON_DISK = 2**16
 
@@ -41,7 +41,7 @@ class Purpose(Enum):
     """State that travels."""
 
 
-class _Arena(mmap.mmap):
+class Arena(mmap.mmap):
     pinned: bool | None = None
     """None until pinning has been tried."""
     unregister: Callable[[], None] | None = None
@@ -66,15 +66,15 @@ class HostMemory:
         self._arenas: weakref.WeakKeyDictionary[torch.UntypedStorage, Any] = weakref.WeakKeyDictionary()
         self._open: dict[Purpose, tuple[Any, int]] = {}
         self._handed_out: dict[Purpose, int] = defaultdict(int)
-        self._registered: weakref.WeakSet[_Arena] = weakref.WeakSet()
+        self._registered: weakref.WeakSet[Arena] = weakref.WeakSet()
         self._process = os.getpid()
         self._warned = False
-        self._disk: Disk | None = None
+        self.disk: Disk | None = None
         self._spills: dict[Purpose, int] = defaultdict(int)
 
     def spill(self, disk: Disk, sizes: Mapping[Purpose, int]) -> None:
         """Put the next that many bytes of each purpose on the disk. ``STATE`` includes ``MOMENTUM``."""
-        self._disk = disk
+        self.disk = disk
         self._spills.update(sizes)
 
     def empty_like(self, like: Tensor, dtype: torch.dtype, purpose: Purpose) -> Tensor:
@@ -82,12 +82,7 @@ class HostMemory:
 
     def bytes(self, size: int, purpose: Purpose) -> Tensor:
         """Fresh bytes, which are zero for state. A large request gets an arena of its own, and small ones share."""
-        share = Purpose.STATE if purpose is Purpose.MOMENTUM else purpose
-        if self._disk is not None and self._spills[share] > 0 and size >= SMALLEST_ON_DISK:
-            spills = self._spills
-            tensor, arena = self._disk.bytes(size, lambda: spills.update({share: spills[share] + size}))
-            spills[share] -= size
-            self._arenas[tensor.untyped_storage()] = arena
+        if (tensor := self.spilled(size, purpose)) is not None:
             return tensor
         # Shared arenas grow with the total, which keeps the number of mappings far below the system's limit.
         shared_size = max(_SMALLEST_SHARED_ARENA, self._handed_out[purpose] // 256)
@@ -97,8 +92,18 @@ class HostMemory:
         arena, used = self._open.get(purpose, (b"", 1))
         if used + size >= len(arena):
             arena, used = self.new_arena(shared_size, purpose), 0
-        self._open[purpose] = arena, used + size + -size % _ALIGNMENT
+        self._open[purpose] = arena, used + size + -size % ALIGNMENT
         return self.carve(arena, used, size)
+
+    def spilled(self, size: int, purpose: Purpose) -> Tensor | None:
+        """Fresh bytes on the disk, if that is where they belong."""
+        share, spills = Purpose.STATE if purpose is Purpose.MOMENTUM else purpose, self._spills
+        if self.disk is None or spills[share] <= 0 or size < SMALLEST_ON_DISK:
+            return None
+        tensor, arena = self.disk.bytes(size, lambda: spills.update({share: spills[share] + size}))
+        spills[share] -= size
+        self._arenas[tensor.untyped_storage()] = arena
+        return tensor
 
     def new_arena(self, size: int, purpose: Purpose) -> Any:
         if self._streams and not self._registers and purpose is not Purpose.STATE:
@@ -107,7 +112,7 @@ class HostMemory:
             if pinned is not None:
                 return pinned.numpy()
         try:
-            return _Arena(-1, size + -size % mmap.PAGESIZE)
+            return Arena(-1, size + -size % mmap.PAGESIZE)
         except OSError as error:
             raise MemoryError(f"The system refused {size:,} more bytes of host memory: {error}") from error
 
@@ -123,10 +128,13 @@ class HostMemory:
     def owns(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage() in self._arenas
 
+    def arena_of(self, tensor: Tensor) -> Any:
+        return self._arenas[tensor.untyped_storage()]
+
     def pin(self, tensor: Tensor) -> bool:
         """Pin the tensor's arena unless that is done. Returns whether it can travel without staging."""
         arena = self._arenas.get(tensor.untyped_storage())
-        if not isinstance(arena, _Arena):
+        if not isinstance(arena, Arena):
             return arena is not None and getattr(arena, "pinned", True)
         if arena.pinned is None:
             address = torch.frombuffer(arena, dtype=torch.uint8).data_ptr()

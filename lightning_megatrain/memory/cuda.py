@@ -5,6 +5,7 @@ Any device whose torch module has the same functions is served alike, which is h
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -68,6 +69,14 @@ def capped(device: torch.device, budget: int | None) -> Iterator[None]:
 
 def describe(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def bus_address(device: torch.device) -> str | None:
+    """As Linux names a PCI device."""
+    if device.type != "cuda":
+        return None
+    card: Any = torch.cuda.get_device_properties(device)
+    return f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:

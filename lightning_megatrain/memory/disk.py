@@ -43,6 +43,8 @@ class _Segment(mmap.mmap):
     """Python keeps a file descriptor for each mapping, so there are few, and each holds many arenas."""
 
     pinned = False
+    start = 0
+    """In the file."""
 
 
 @dataclass(eq=False)
@@ -74,6 +76,7 @@ class Disk:
         """The last segment, and where its unused part starts."""
         self._free: dict[int, list[_Region]] = defaultdict(list)
         self._regions: list[_Region] = []
+        self._handed_out: weakref.WeakKeyDictionary[object, tuple[_Region, Any]] = weakref.WeakKeyDictionary()
         self._lock, self._recent = threading.Lock(), threading.local()
         self._resident: dict[_Region, None] = {}
 
@@ -103,9 +106,10 @@ class Disk:
                 os.posix_fallocate(self._file.fileno(), self._reserved, size)
             else:
                 self._file.truncate(self._reserved + size)
-            self._unused = _Segment(self._file.fileno(), size, offset=self._reserved), 0
+            segment = _Segment(self._file.fileno(), size, offset=self._reserved)
         except OSError as error:
             raise self._refusal(error) from None
+        segment.start, self._unused = self._reserved, (segment, 0)
         self._reserved += size
 
     def bytes(self, size: int, freed: Callable[[], None]) -> tuple[Tensor, Any]:
@@ -117,12 +121,21 @@ class Disk:
             tensor = torch.frombuffer(region.segment, dtype=torch.uint8, count=size, offset=region.offset)
         storage = tensor.untyped_storage()
         pages.on_disk[storage] = functools.partial(self._note, region)
-        weakref.finalize(storage, self._free[rounded].append, region).atexit = False
+        recycling = weakref.finalize(storage, self._free[rounded].append, region)
+        recycling.atexit, self._handed_out[storage] = False, (region, recycling)
         weakref.finalize(storage, freed).atexit = False
         if is_reused:
             self._note(region)
             tensor.zero_()
         return tensor, region.segment
+
+    def export(self, tensor: Tensor) -> tuple[int, int] | None:
+        """The descriptor and the offset of a tensor that is on this disk. Its room is then never used again."""
+        if (entry := self._handed_out.get(tensor.untyped_storage())) is None:
+            return None
+        region, recycling = entry
+        recycling.detach()
+        return self._file.fileno(), region.segment.start + region.offset
 
     def _new_region(self, size: int) -> _Region:
         if self._unused is None or self._unused[1] + size > len(self._unused[0]):

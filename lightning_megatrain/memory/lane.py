@@ -13,7 +13,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -24,6 +24,10 @@ DELIVERY = -1
 
 _POLL = 1e-4
 """Seconds. Waiting on a CUDA event would spin on a core that the update needs."""
+
+
+class Awaitable(Protocol):
+    def wait(self) -> object: ...
 
 
 class Job:

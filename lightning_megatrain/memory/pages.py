@@ -27,6 +27,8 @@ in_ram: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 """The storages of arenas that have no file behind them."""
 on_disk: weakref.WeakKeyDictionary[torch.UntypedStorage, Callable[[], None]] = weakref.WeakKeyDictionary()
 """Those of the disk tier, each with what notes a use of it."""
+shared: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
+"""Those that other ranks have mapped too, each with its mapping."""
 _known: weakref.WeakKeyDictionary[torch.UntypedStorage, bool] = weakref.WeakKeyDictionary()
 _FILE_MAPPING = re.compile(rb"^(\w+)-(\w+) \S+ \S+ \S+ \d+ +/(?!dev/)", re.MULTILINE)
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from .cores import Cores
 from .lane import Lane
 
 T = TypeVar("T")
@@ -19,11 +20,13 @@ _PIECE = 2**20
 
 
 class Workers:
-    def __init__(self, device: torch.device | None = None) -> None:
-        """``device`` is the one whose events the lane's jobs wait for."""
-        self._count = torch.get_num_threads()
-        self._pool = ThreadPoolExecutor(self._count, thread_name_prefix="megatrain-update")
+    def __init__(self, device: torch.device | None = None, cores: Cores | None = None) -> None:
+        """``device`` is the one whose events the lane's jobs wait for. ``cores`` is this rank's share of them."""
+        self._count = torch.get_num_threads() if cores is None else cores.threads
+        self._pool = ThreadPoolExecutor(self._count, "megatrain-update", cores and cores.bind)
         self.lane = Lane(device)
+        if cores is not None:
+            self.lane.submit("binding", cores.bind, None, 0)
 
     def run(self, tasks: Sequence[Callable[[], T]], traffic: int = 0) -> list[T]:
         """Run the tasks on all threads. Every thread has stopped when this returns or raises.

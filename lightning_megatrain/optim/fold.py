@@ -40,6 +40,10 @@ class Window:
     is_unwatched: bool = False
     """No code of the user's runs from the start of this backward to the end of the update."""
 
+    @property
+    def clip_of_part(self) -> float:
+        return self.clip / math.sqrt(self.micro_batches)
+
 
 class Folder:
     def __init__(self, engine: Engine, stepper: Stepper) -> None:
@@ -97,7 +101,7 @@ class Folder:
             self._stepper.finish()
             for member in self._members.values():
                 if self._before_update is not None and member.parameter.grad is not None:
-                    self._is_first(member.parameter)
+                    self._check_first(member.parameter)
             self._put_stand_ins([m.parameter for m in self._members.values() if m.index in self._squares])
 
     def _leave(self) -> None:
@@ -120,7 +124,8 @@ class Folder:
     def _from_autograd(self, parameter: Tensor) -> None:
         gradient = parameter.grad
         ordinary = gradient is not None and gradient.layout is torch.strided and not torch.is_grad_enabled()
-        if self._is_first(parameter) and ordinary and not graph_is_retained():
+        self._check_first(parameter)
+        if ordinary and not graph_is_retained():
             parameter.grad = None
             self._run(self._job(self._members[id(parameter)], gradient, is_ours=True))
 
@@ -128,14 +133,15 @@ class Folder:
         """Returns whether the gradient was taken."""
         parameter = weight.parameter
         is_whole = not (weight.gradient.uses or weight.gradient.is_hidden or graph_is_retained())
-        takes = self._is_first(parameter) and is_whole and parameter.grad is None and id(parameter) in self._members
+        self._check_first(parameter)
+        takes = is_whole and parameter.grad is None and id(parameter) in self._members
         self._work_off(2 * self._engine.window)
         if takes:
             is_ours = gradient.dtype is weight.host.dtype  # ``Use`` has cloned it.
             self._queue.append((weight, self._job(self._members[id(parameter)], gradient, is_ours)))
         return takes
 
-    def _is_first(self, parameter: Tensor) -> bool:
+    def _check_first(self, parameter: Tensor) -> None:
         if id(parameter) in self._seen:
             raise RuntimeError(
                 f"A parameter of shape {list(parameter.shape)} got a second gradient after `gradients: fold` had used "
@@ -143,7 +149,6 @@ class Folder:
                 f"the CPU, and with several backwards in `LightningModule.backward`. {KEEP}, or pass "
                 "use_reentrant=False."
             )
-        return True
 
     def _work_off(self, limit: int) -> None:
         """A weight waits for the rest of its block's backward, since moving it earlier would need a copy of it."""
@@ -154,25 +159,34 @@ class Folder:
             self._run(job)
 
     def _job(self, member: Member, gradient: Any, is_ours: bool) -> Job:
+        return self._clipped_job(member, gradient, is_ours, *self._count(member, square_of(gradient)))
+
+    def _count(self, member: Member, square: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Note a gradient's squared norm. Returns whether it is finite, and the factor that clips it by norm."""
         assert self._estimate is not None
         self._seen.add(id(member.parameter))
-        window, square = self._window, square_of(gradient)
-        limit, finite = window.clip / math.sqrt(window.micro_batches), square.isfinite()
+        limit, finite = self._window.clip_of_part, square.isfinite()
         square = torch.where(finite, square, 0.0)
         self._squares[member.index] = square + self._squares.get(member.index, 0.0)
         self._dropped = ~finite | self._dropped
+        return finite, self._estimate.factor(member, square, limit) if limit and not self._window.by_value else None
+
+    def _clipped_job(self, member: Member, gradient: Any, is_ours: bool, finite: Tensor, factor: Tensor | None) -> Job:
         gradient = gradient.masked_fill_(~finite, 0.0) if is_ours else torch.where(finite, gradient, 0.0)
-        if limit and window.by_value:
+        if factor is not None:
+            gradient.mul_(factor)
+        elif limit := self._window.clip_of_part:
             gradient.clamp_(-limit, limit)
-        elif limit:
-            gradient.mul_(self._estimate.factor(member, square, limit))
         return self._stepper.prepare(member, gradient, 1.0, last=self._before_update is not None)
 
     def _run(self, job: Job) -> None:
+        self._announce_update()
+        self._stepper.run(job)
+
+    def _announce_update(self) -> None:
         if self._before_update is not None and self._settings_used is None:
             self._before_update()
             self._settings_used = self._settings()
-        self._stepper.run(job)
 
     def _settings(self) -> list[Any]:
         return [[repr(group.get(name)) for name in _SETTINGS] for group in self._stepper.optimizer.param_groups]

@@ -55,6 +55,8 @@ class Schedule:
         self.early: list[Weight] = []
         """Those whose update has started in this backward."""
         self.has_failed = False
+        self.announce: Callable[[Weight], Callable[[], None]] = lambda _: lambda: None
+        """Is told of each job that is submitted, and gives what the lane should call after it."""
 
     def start(self, updates: Sequence[Update]) -> None:
         weights = {update: self._engine.weight_of(update.gradient.parameter) for update in updates}
@@ -76,11 +78,12 @@ class Schedule:
                 for delivery in deliveries:
                     delivery.outcome()
                 workers.run(update.tasks, update.traffic)
+                done()
             except BaseException:
                 self.has_failed = True
                 raise
 
-        workers = self._engine.workers
+        workers, done = self._engine.workers, self.announce(weight)
         weight.before_write()
         after, deliveries = weight.gradient.last_download(), weight.gradient.hand_over()
         job = workers.lane.submit("update", work, after, weight.turn)

@@ -118,6 +118,10 @@ class Stepper:
             return True
         return bool(self.codec(member)) or self._rounds_at_random(member) or id(member.parameter) in self._parts
 
+    def has_parts(self, parameter: Tensor) -> bool:
+        """Whether its state holds some of this step's gradient."""
+        return id(parameter) in self._parts
+
     def _rounds_at_random(self, member: Member) -> bool:
         in_16_bits = self._config.weights != "native" and member.parameter.dtype is torch.bfloat16
         return in_16_bits or isinstance(member.parameter, Packed)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Adam, Muon, Optimizer
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ..config import MegaTrainConfig
 from ..engine.engine import Engine
@@ -75,10 +75,16 @@ class Updater:
             stepper = self._steppers[id(optimizer)] = Stepper(self._engine, optimizer, self._config)
             if self._config.gradients == "fold":
                 self._close_folder()
-                self._folder = Folder(self._engine, stepper)
-        if self._engine.weights is not None or id(optimizer) in self._steppers:
+                self._folder = self._new_folder(stepper)
+        if self._loads_state_of(optimizer):
             self._exit.enter_context(self._wrapped(optimizer, "load_state_dict", self._load_state))
             self._bring_state_home(optimizer)
+
+    def _loads_state_of(self, optimizer: Optimizer) -> bool:
+        return self._engine.weights is not None or id(optimizer) in self._steppers
+
+    def _new_folder(self, stepper: Stepper) -> Folder:
+        return Folder(self._engine, stepper)
 
     def state_bytes(self, optimizer: Optimizer, accumulates: bool) -> int:
         """An estimate, from the optimizer's settings."""
@@ -96,11 +102,15 @@ class Updater:
 
     def begin_step(self) -> None:
         """Call before a training step."""
-        self._engine.repack(self._formats.changes())
+        self._convert()
         self._formats.has_stepped = True
         if self._folder is not None:
             with as_host():
                 self._folder.begin_step()
+
+    def _convert(self) -> None:
+        """Bring the parameters into the formats that they should have."""
+        self._engine.repack(self._formats.changes())
 
     def backward(self, loss: Tensor, window: Window) -> contextlib.AbstractContextManager[None]:
         governor, may_be_early = self._engine.governor, window.is_unwatched and not (window.clip or window.needs_norm)
@@ -194,9 +204,7 @@ class Updater:
         after: list[Callable[[], None]] = []
         set_aside: list[tuple[Tensor, Tensor | None]] = []
         interrupt = DeferredInterrupt()
-        # The user's own code may bring in device tensors, such as the loss, and may draw random numbers.
-        weights = self._engine.weights
-        mixes = OnHost(weights) if weights is not None and not uses_kernel and _runs_user_code(optimizer) else None
+        weights, modes = self._engine.weights, [] if uses_kernel else self._modes_for(optimizer)
 
         def tear() -> None:
             interrupt.defer()
@@ -209,15 +217,15 @@ class Updater:
                 folding = folder.updating(tear) if folder else contextlib.nullcontext()
                 self._closure = (stepper, tear) if stepper else None
                 try:
-                    with as_user(), _disable_current_modes() if mixes else contextlib.nullcontext(), folding:
+                    with as_user(), _disable_current_modes() if modes else contextlib.nullcontext(), folding:
                         loss = closure()
                 finally:
                     self._closure, early = None, self._schedule.take_early()
             interrupt.defer()
-            with torch.no_grad():
+            with torch.no_grad(), _disable_current_modes() if modes else contextlib.nullcontext():
                 if folder is not None:
                     after.append(folder.settle())
-                self._engine.repack(self._formats.changes())
+                self._convert()
                 for parameter in self._update(optimizer, stepper, early):
                     set_aside.append((parameter, parameter.grad))
                     parameter.grad = None
@@ -230,12 +238,13 @@ class Updater:
                     result = step(*args, closure=evaluate, **kwargs)
                 elif closure is None:
                     evaluate()
-                    with mixes or contextlib.nullcontext():
+                    with _under(modes):
                         result = step(*args, **kwargs)
                 else:
                     self._hand_over(self._weights(optimizer))
-                    with mixes or contextlib.nullcontext():
+                    with _under(modes):
                         result = step(evaluate, *args, **kwargs) if args else step(closure=evaluate, **kwargs)
+                self._end_update(optimizer)
                 self._is_torn = False
             finally:
                 self._is_torn |= was_torn
@@ -252,6 +261,11 @@ class Updater:
                 for tensor in tensors_in(list(optimizer.state.values())):
                     self._engine.share_state(tensor)
         return result
+
+    def _modes_for(self, optimizer: Optimizer) -> list[TorchDispatchMode]:
+        """The user's own code may bring in device tensors, such as the loss, and may draw random numbers."""
+        weights = self._engine.weights
+        return [OnHost(weights)] if weights is not None and runs_user_code(optimizer) else []
 
     @contextlib.contextmanager
     def _holding(self, interrupt: DeferredInterrupt) -> Iterator[None]:
@@ -294,6 +308,9 @@ class Updater:
         self._hand_over([weight for weight in self._weights(optimizer) if id(weight.parameter) not in done])
         stepper.step(remaining)
         return list(done.values())
+
+    def _end_update(self, optimizer: Optimizer) -> None:
+        """Is called once the optimizer's own code has run too."""
 
     def _refuse_own_code(self, optimizer: Optimizer) -> None:
         if self._config.state != "native" or self._folder is not None:
@@ -359,7 +376,15 @@ def _plan(stepper: Stepper, planner: AdamPlanner, member: Member, gradient: grad
     return stepper.plan(member, gradient) if stepper.takes(member) else planner.plan(gradient, member.group)
 
 
-def _runs_user_code(optimizer: Optimizer) -> bool:
+@contextlib.contextmanager
+def _under(modes: list[TorchDispatchMode]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for mode in modes:
+            stack.enter_context(mode)
+        yield
+
+
+def runs_user_code(optimizer: Optimizer) -> bool:
     return has_step_hooks(optimizer) or not type(optimizer).__module__.startswith("torch.optim.")
 
 

@@ -22,6 +22,8 @@ class Hardware:
     """Bytes, shared by the link and the host's own work."""
     launch: float = 25e-6
     """The seconds that Python and the driver take to start one kernel."""
+    devices: int = 1
+    """In each machine. They share its RAM, and divide its update."""
 
 
 @dataclass(frozen=True)

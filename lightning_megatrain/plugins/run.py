@@ -28,12 +28,15 @@ from ..optim.interrupts import DeferredInterrupt
 from ..optim.stepper import is_known
 from ..optim.updater import Updater
 from ..planning.cost import Placement, Workload
-from ..planning.host import HostSize, plan_host
+from ..planning.host import HostPlan, HostSize, plan_host
 from ..planning.plan import BlockSize, Plan, budget_for, plan_streaming, plan_unified
 from .summary import placed, routing, savings, summary
 
 
 class Run:
+    _neighbours = 1
+    """How many ranks share the host."""
+
     def __init__(
         self,
         module: nn.Module,
@@ -53,8 +56,11 @@ class Run:
         self._streams = not cuda.shares_host_memory(device)
         self._blocks, self._plan = self._make_plan()
         self.formats = Formats(module, config, training, thawed)
-        self.engine = Engine(device, self._plan, BY_SETTING[config.link])
-        self.updater = Updater(self.engine, config, self.formats)
+        self.engine, self.updater = self._start()
+
+    def _start(self) -> tuple[Engine, Updater]:
+        engine = Engine(self._device, self._plan, BY_SETTING[self._config.link])
+        return engine, Updater(engine, self._config, self.formats)
 
     def _make_plan(self) -> tuple[list[Block], Plan]:
         config = self._config
@@ -75,12 +81,11 @@ class Run:
         return block_size(name, kind, module, mixed=self._mixed, training=self._training)
 
     def attach(self) -> None:
-        def waits(parameter: Tensor) -> bool:
-            return (
-                self.formats.is_due(parameter) or self._config.disk is not None or pages.is_mapped(data_of(parameter))
-            )
+        self.engine.attach(self._module, self._blocks, self._waits)
 
-        self.engine.attach(self._module, self._blocks, waits)
+    def _waits(self, parameter: Tensor) -> bool:
+        """Whether it stays where it is until the host's budget has been checked."""
+        return self.formats.is_due(parameter) or self._config.disk is not None or pages.is_mapped(data_of(parameter))
 
     def check_host(self, optimizers: Iterable[Optimizer], *, accumulates: bool, zeroes: bool) -> str:
         """Refuse a model that does not fit the host. Returns the start-up summary."""
@@ -91,20 +96,28 @@ class Run:
             gradients = "land"
         states = {optimizer: self.updater.state_bytes(optimizer, accumulates) for optimizer in optimizers}
         mirrors = self._mixed and self._streams
-        size = host_size(self._module, self.formats, mirrors=mirrors, gradients=gradients, state=sum(states.values()))
+        size = self._host_size(mirrors, gradients, sum(states.values()))
         state = sum(size for optimizer, size in states.items() if self.updater.keeps_state_in_arenas(optimizer))
         # With one memory, the forward reads the weights where they are. On MPS, the state is the device's too.
         movable = replace(size, state=state) if self._streams else HostSize(state=state * (self._device.type == "cpu"))
-        held = min(held_bytes(self._module), resident_bytes())
-        host = plan_host(self._config, size, available_host_bytes() + held, movable)
+        host = self._plan_host(size, movable)
         if self._config.disk is not None:
             self._spill(self._config.disk, host.on_disk)
         if self.engine.governor is not None:
-            self.engine.governor.host_room = (host.budget - host.in_ram) // 2
+            self.engine.governor.host_room = (host.budget - host.in_ram) // (2 * self._neighbours)
         lines = [summary(self._module, self._blocks, self._plan, self._device, host)]
         return "\n".join(
             [*lines, *savings(self._module, self._config, self.formats), *routing(self._module, optimizers)]
         )
+
+    def _host_size(self, mirrors: bool, gradients: str | None, state: int) -> HostSize:
+        return host_size(self._module, self.formats, mirrors=mirrors, gradients=gradients, state=state)
+
+    def _plan_host(self, size: HostSize, movable: HostSize) -> HostPlan:
+        return plan_host(self._config, size, self._available_bytes(), movable)
+
+    def _available_bytes(self) -> int:
+        return available_host_bytes() + min(held_bytes(self._module), resident_bytes())
 
     def _spill(self, folder: str, size: HostSize) -> None:
         disk = self._disk = Disk(folder)

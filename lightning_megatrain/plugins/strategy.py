@@ -27,6 +27,7 @@ from ..optim.fold import Window
 from ..optim.muon_adam import turn_into_muon
 from . import checkpoints, refusals, watchers
 from .checkpoint_io import StreamingCheckpointIO
+from .parallel import become_parallel
 from .precision import on_host
 from .run import Run
 
@@ -45,6 +46,10 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
     model: Any
     _checkpoint_io: Any
     _namespace: Any
+    _parallel_devices: Sequence[torch.device] = (torch.device("cpu"),)
+    _layer_sync: Any = None
+    cluster_environment: Any = None
+    num_nodes = 1
     _run: Run | None = None
     _hooks_made = 0
     _source = "The checkpoint"
@@ -59,21 +64,17 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
 
     @parallel_devices.setter
     def parallel_devices(self, devices: Sequence[torch.device]) -> None:
-        if len(devices) != 1:
-            raise ValueError(
-                f"megatrain runs on one device, but the Trainer has {len(devices)}. Pass `devices=1`, or for example "
-                "`devices=[1]` to choose which."
-            )
-        self._root_device = torch.device(devices[0])
+        self._parallel_devices = [torch.device(device) for device in devices]
+        self._root_device = self._parallel_devices[0]
 
-    @property
-    def num_nodes(self) -> int:
-        return 1
-
-    @num_nodes.setter
-    def num_nodes(self, count: int) -> None:
-        if count != 1:
-            raise ValueError(f"megatrain runs on one machine, but got `num_nodes={count}`. Pass `num_nodes=1`.")
+    def _configure_launcher(self) -> None:
+        """The Trainer's last call, after it has set the devices, the machines and the cluster."""
+        if len(self._parallel_devices) * self.num_nodes == 1:
+            self.cluster_environment = None  # The next Trainer would take it for the user's choice.
+        else:
+            become_parallel(self, _MegaTrain)
+            self.set_world_ranks()
+            self._configure_launcher()
 
     @property
     def accelerator(self) -> Any:
@@ -124,15 +125,17 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
 
     @contextlib.contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        config = self.config
-        shrinks = config.disk is not None or {config.weights, config.frozen_weights} != {"native"}
         with (
             _EmptyInit(enabled=bool(empty_init)),
             torch.device("cpu"),
             self.precision_plugin.tensor_init_context(),
-            built_in_a_file(config.disk) if shrinks else contextlib.nullcontext(),
+            built_in_a_file(self.config.disk) if self._builds_in_a_file() else contextlib.nullcontext(),
         ):
             yield
+
+    def _builds_in_a_file(self) -> bool:
+        config = self.config
+        return config.disk is not None or {config.weights, config.frozen_weights} != {"native"}
 
     def setup(self, trainer: Any) -> None:
         self._close_run()
@@ -144,7 +147,7 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
         self.model = precision.convert_module(self.model)
         mixed = precision.precision.endswith("mixed")
         thawed = _thawed.get(self.lightning_module, ())
-        run = self._run = Run(self.model, self.root_device, self.config, mixed=mixed, training=fitting, thawed=thawed)
+        run = self._run = self._new_run(mixed=mixed, training=fitting, thawed=thawed)
         _thawed[self.lightning_module] = run.formats.thawed
         precision.updater = run.updater
         run.attach()
@@ -161,6 +164,9 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
             rank_zero_info(summary)
             run.announce_placement(rank_zero_info)
             self._summarised = weakref.ref(self.lightning_module)
+
+    def _new_run(self, **options: Any) -> Run:
+        return Run(self.model, self.root_device, self.config, **options)
 
     def model_to_device(self) -> None:
         if self._run is not None:

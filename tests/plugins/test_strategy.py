@@ -26,12 +26,6 @@ def test_the_name_gives_the_strategy_and_its_precision(precision):
         assert twin.precision == precision
 
 
-@pytest.mark.parametrize("options", [dict(devices=2), dict(num_nodes=2)])
-def test_several_devices_are_refused(options):
-    with pytest.raises(ValueError, match=r"Pass `(devices|num_nodes)=1`"):
-        L.Trainer(strategy="megatrain", accelerator="cpu", **options)
-
-
 class SeesPrecision(Task):
     def forward(self, x):
         self.note(str(self.net[0].up(x).dtype))

@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import Accelerator, AcceleratorRegistry
 from lightning.pytorch.plugins import MixedPrecision
 
-from . import DEVICE
+from . import DEVICE, collectives  # noqa: F401
 
 
 class SimAccelerator(Accelerator):
@@ -35,13 +35,12 @@ class SimAccelerator(Accelerator):
 
     @staticmethod
     def parse_devices(devices: int | str | list[int]) -> int:
-        if devices not in (1, "1", -1, "auto", [0]):
-            raise ValueError(f"there is one simulated device, but got devices={devices!r}")
-        return 1
+        """Each process has a simulated device of its own, and calls it ``sim:0``."""
+        return 1 if devices in (-1, "auto") else len(devices) if isinstance(devices, list) else int(devices)
 
     @staticmethod
     def get_parallel_devices(devices: int) -> list[torch.device]:
-        return [DEVICE]
+        return [DEVICE] * devices
 
     @staticmethod
     def auto_device_count() -> int:

@@ -1,0 +1,1 @@
+"""Several devices and machines. `docs/multi-gpu.md` gives the design. One device uses none of this."""

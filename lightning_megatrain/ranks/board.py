@@ -1,0 +1,112 @@
+"""Counters in shared memory, by which the ranks of one machine wait for each other. Each has one writer."""
+
+import mmap
+import os
+import threading
+import time
+import zlib
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import psutil
+
+from ..memory import timeline
+from ..memory.shared import File
+
+MOST_PARAMETERS = 2**20
+_TEXT = 240
+_ROW = np.dtype([("meetings", "i8"), ("has_left", "i8"), ("tags", "u4", 2), ("texts", f"S{_TEXT}", 2), ("why", "S512")])
+_LONGEST_NAP, _CHECK_EVERY = 5e-4, 0.2
+"""Seconds."""
+
+
+class RankError(RuntimeError):
+    """Another rank has stopped, or the ranks are doing different things."""
+
+
+class Board:
+    @staticmethod
+    def new_file(ranks: int) -> File:
+        return File.new(8 * MOST_PARAMETERS + ranks * _ROW.itemsize)
+
+    def __init__(self, path: str, members: Sequence[tuple[int, int]], timeout: float) -> None:
+        """``members`` has each one's global rank and process id."""
+        with open(path, "r+b") as file:
+            memory = mmap.mmap(file.fileno(), 0)
+        self._updates = np.frombuffer(memory, np.int64, MOST_PARAMETERS)
+        self._rows = np.frombuffer(memory, _ROW, len(members), self._updates.nbytes)
+        self._ranks, self._processes = [rank for rank, _ in members], [psutil.Process(pid) for _, pid in members]
+        self._own = self._rows[[pid for _, pid in members].index(os.getpid())]
+        self._timeout = timeout
+
+    def meet(self, doing: str) -> None:
+        """Wait until every rank is here. ``doing`` completes "rank 0 ...", and must be the same on all."""
+        count, tag = int(self._own["meetings"]) + 1, zlib.crc32(doing.encode())
+        # A rank can be one meeting ahead, hence two places.
+        self._own["tags"][count % 2], self._own["texts"][count % 2] = tag, doing.encode()[:_TEXT]
+        _fence()
+        self._own["meetings"] = count
+        self._await(lambda: np.flatnonzero(self._rows["meetings"] < count).tolist(), doing)
+        for rank, row in zip(self._ranks, self._rows, strict=True):
+            if row["tags"][count % 2] != tag:
+                raise RankError(
+                    f"This rank {doing}, while rank {rank} {row['texts'][count % 2].decode(errors='replace')}. The "
+                    "ranks of a machine share their weights, so each must take the same steps and make the same "
+                    "writes, in the same order. Look for code that depends on the rank or on its batch."
+                )
+
+    def mark(self, index: int, count: int) -> None:
+        """Say that a parameter's job of that number is done. Any thread may."""
+        _fence()
+        self._updates[index] = count
+
+    def await_mark(self, index: int, count: int, owner: int) -> None:
+        self._await(lambda: [owner] if self._updates[index] < count else [], "waits for an update")
+
+    def _await(self, missing: Callable[[], list[int]], doing: str) -> None:
+        if missing():
+            with timeline.stalling():
+                start = checked = time.monotonic()
+                while late := missing():
+                    if (now := time.monotonic()) - checked > _CHECK_EVERY:
+                        checked, gone = now, self.absence(late)
+                        if gone and missing() == late:
+                            raise RankError(gone)
+                        if now - start > self._timeout:
+                            raise RankError(
+                                f"This rank {doing}, and rank {self._ranks[late[0]]} has not come in "
+                                f"{self._timeout:.0f} seconds. Every rank must run the same number of steps."
+                            )
+                    time.sleep(min((now - start) / 8, _LONGEST_NAP))
+        _fence()
+
+    def absence(self, among: Sequence[int] | None = None) -> str | None:
+        """Why one of these local ranks will never come, if so."""
+        for index in range(len(self._ranks)) if among is None else among:
+            row, process = self._rows[index], self._processes[index]
+            if row["has_left"]:
+                return f"Rank {self._ranks[index]} has stopped: {row['why'].decode(errors='replace')}"
+            if not _is_alive(process):
+                return f"Rank {self._ranks[index]} has died. If it left no message, the system may have run out of RAM."
+        return None
+
+    def leave(self, why: str) -> None:
+        if not self._own["has_left"]:
+            self._own["why"] = why.encode()
+            _fence()
+            self._own["has_left"] = 1
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _fence() -> None:
+    """ARM reorders loads and stores, but none across a lock that is released and then taken."""
+    lock = threading.Lock()
+    for _ in range(2):
+        with lock:
+            pass

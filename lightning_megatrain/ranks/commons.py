@@ -1,0 +1,56 @@
+"""The machine's shared memory: all ranks get each tensor, and a write to one takes effect once."""
+
+import weakref
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ..engine.engine import Engine
+from ..engine.modes import as_host
+from ..engine.packed import data_of, is_shared
+from ..memory.arena import Purpose
+from ..memory.layout import holders
+from ..memory.shared import SharedMemory
+from .team import Team
+from .unified import Watcher
+from .write_once import WriteOnce
+
+
+class Commons:
+    def __init__(self, team: Team, engine: Engine) -> None:
+        self._team, self._memory = team, SharedMemory(engine.memory)
+        self._names: weakref.WeakKeyDictionary[torch.UntypedStorage, str] = weakref.WeakKeyDictionary()
+        self._watcher = Watcher(self.guard) if engine.contact is None else None
+        if engine.contact is not None:
+            engine.contact.guard = self.guard
+        self.classes = (engine.contact or self._watcher).classes  # type: ignore[union-attr]
+
+    def guard(self) -> WriteOnce:
+        return WriteOnce(self._team, self._names)
+
+    def allocate(self, wanted: Mapping[str, int | Tensor], purpose: Purpose | None) -> dict[str, Tensor]:
+        """Collective. Returns the bytes for what any rank wanted, by name. See :meth:`SharedMemory.lay_out`."""
+        with as_host(), torch.inference_mode(False):
+            offers = self._team.gather("allocates shared memory", self._memory.lay_out(wanted, purpose))
+            tensors = self._memory.open({name: place for offer in offers for name, place in offer.items()})
+        self._team.meet("maps shared memory")
+        self._memory.all_have_opened()
+        self._names.update({tensor.untyped_storage(): name for name, tensor in tensors.items()})
+        return tensors
+
+    def start_of(self, tensor: Tensor, size: int) -> Tensor:
+        return self._memory.start_of(tensor, size)
+
+    def release(self, tensors: list[Tensor]) -> None:
+        """Give user code copies of what it still holds of these, which are about to be overwritten. Call as host."""
+        if held := {tensor.untyped_storage() for tensor in tensors if holders(tensor) > 1}:
+            for alias in self.classes.tensors:
+                if is_shared(alias) and data_of(alias).untyped_storage() in held:
+                    alias.data = alias.data.clone()
+
+    def close(self) -> None:
+        """After the engine has closed."""
+        if self._watcher is not None:
+            self.classes.close()
+        self._memory.close()

@@ -1,0 +1,119 @@
+"""The reduced gradients. Each lands once, from its owner's device, in shared memory that is ``.grad`` on every rank."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..engine.engine import Engine
+from ..engine.modes import as_host
+from ..engine.packed import is_shared
+from ..memory.arena import Purpose
+from ..memory.formats import accumulate
+from ..memory.layout import blank_like, same_layout, shaped_like
+from .commons import Commons
+from .mirrors import Mirrors
+from .roster import Entry, Roster
+from .team import Team
+
+
+class Means:
+    """Use as host. Every rank makes the same calls."""
+
+    def __init__(self, team: Team, engine: Engine, roster: Roster, commons: Commons) -> None:
+        self._team, self._engine, self._roster, self._commons = team, engine, roster, commons
+        self.mirrors: Mirrors | None = None
+        self._delivered: dict[Entry, None] = {}
+
+    def reserve(self, entries: Sequence[Entry]) -> None:
+        """Give them buffers, which take no RAM until a gradient lands."""
+        lacking = {f"the gradient of {entry.name!r}": entry for entry in entries if not _has_buffer(entry)}
+        if lacking:
+            sizes = {name: entry.parameter.nbytes for name, entry in lacking.items()}
+            memory = self._commons.allocate(sizes if self._team.is_leader else {}, Purpose.TRANSFERS)
+            for name, entry in lacking.items():
+                entry.buffer = shaped_like(memory[name], blank_like(entry.parameter), entry.parameter.dtype)
+
+    def begin(self) -> None:
+        self._delivered.clear()
+        unshown = [entry.buffer for entry in self._roster if entry.buffer is not None and not _is_shown(entry)]
+        self._commons.release(unshown)
+
+    def prepare(self, entries: Sequence[Entry]) -> None:
+        """Call before their collectives start."""
+        if self.mirrors is not None:
+            self.mirrors.lend(entries)
+
+    def make_private(self, entry: Entry) -> None:
+        """This rank alone is about to add to ``.grad``."""
+        if (shown := entry.parameter.grad) is not None and is_shared(shown):
+            entry.parameter.grad = shown.clone()
+
+    def deliver(self, entries: Sequence[Entry], results: Mapping[Entry, Tensor]) -> None:
+        self.reserve([entry for entry in entries if not entry.is_replicated])
+        for entry in entries:
+            parameter, shown = entry.parameter, entry.parameter.grad
+            self._delivered[entry] = None
+            if entry.is_replicated:
+                mean = results[entry].to(parameter.device, copy=True)
+                parameter.grad = mean if shown is None else mean.add_(shown)
+                continue
+            assert entry.buffer is not None
+            if entry.is_ours:
+                self._land(entry, entry.buffer, results[entry])
+            if not _is_shown(entry):
+                parameter.grad = self._commons.classes.disguise(entry.buffer.data)
+
+    def _land(self, entry: Entry, buffer: Tensor, mean: Tensor) -> None:
+        weight, shown = entry.weight, entry.parameter.grad
+        if weight is not None:
+            weight.await_update()
+        if shown is not None and not _is_shown(entry):
+            buffer.copy_(shown.to_dense())
+        if weight is None:
+            accumulate(self._engine.workers, buffer, mean, add=shown is not None)
+        else:
+            weight.weights.link.retire(keep=self._engine.window)
+            weight.gradient.download(mean, buffer, add=shown is not None)
+
+    def finish(self, sparse: Mapping[int, Tensor]) -> None:
+        """Wait until every rank's are in place. Sparse gradients are summed on the hosts, and each rank keeps one."""
+        for entry in self._delivered:
+            if entry.weight is not None:
+                entry.weight.gradient.await_downloads()
+        if self._engine.weights is not None:
+            self._engine.weights.link.retire()
+        flags = np.zeros(len(self._roster), bool)
+        flags[list(sparse)] = True
+        for index in np.flatnonzero(self._team.maximum("ends its backward", flags, world=True)).tolist():
+            self._add_sparse(self._roster.entries[index], sparse.get(index))
+
+    def _add_sparse(self, entry: Entry, gradient: Tensor | None) -> None:
+        parameter = entry.parameter
+        if gradient is None:
+            indices = torch.empty(1, 0, dtype=torch.int64, device="cpu")
+            values = torch.empty(0, *parameter.shape[1:], dtype=parameter.dtype, device="cpu")
+            gradient = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
+        self._team.sum_on_hosts(mean := gradient / self._team.size)
+        mean = mean.to(parameter.device)
+        parameter.grad = mean if parameter.grad is None else parameter.grad + mean
+        self._delivered[entry] = None
+
+    def run_hooks(self) -> None:
+        """Those that autograd would have run as it filled ``.grad``. Do not call as host."""
+        for entry in list(self._delivered):
+            with as_host():
+                hooks = list((entry.parameter._post_accumulate_grad_hooks or {}).values())
+            for hook in hooks:
+                hook(entry.parameter)
+
+
+def _has_buffer(entry: Entry) -> bool:
+    buffer, parameter = entry.buffer, entry.parameter
+    return buffer is not None and buffer.dtype is parameter.dtype and same_layout(buffer, parameter)
+
+
+def _is_shown(entry: Entry) -> bool:
+    shown = entry.parameter.grad
+    return entry.buffer is not None and shown is not None and is_shared(shown) and shown.is_set_to(entry.buffer)

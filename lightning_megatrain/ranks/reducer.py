@@ -1,0 +1,224 @@
+"""Takes each gradient from autograd, and has its mean over the ranks delivered while the backward goes on."""
+
+import contextlib
+import functools
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..engine.engine import Engine
+from ..engine.modes import as_host, off_tape
+from ..engine.net import retried
+from ..engine.weight import Weight
+from ..memory.codecs import Codec
+from . import rounds
+from .flight import Flight
+from .means import Means
+from .roster import Entry, Roster
+from .team import Team
+
+_LARGEST_ROUND = 2**25
+"""Bytes, where nothing streams. Elsewhere a round is a window."""
+
+Fold = Callable[[list[Entry], list[Entry], Mapping[Entry, Tensor]], list[Entry]]
+"""Is given a flight's entries, those of them that are whole, and this rank's results. Returns those that it took."""
+
+
+class Reducer:
+    def __init__(self, team: Team, engine: Engine, roster: Roster, means: Means, codec: Codec | None) -> None:
+        self._team, self._engine, self._roster, self._means, self._codec = team, engine, roster, means, codec
+        self.fold: Fold | None = None
+        self._hooks: dict[Entry, tuple[Any, Any]] = {}
+        """The node that would fill each ``.grad``, and our hook on it."""
+        self._strays: set[Entry] = set()
+        """Those whose ``.grad`` a backward of this rank alone has added to."""
+        self._is_running = False
+        self._flights: deque[tuple[Flight, list[Entry]]] = deque()
+        self._held: dict[int, Tensor] = {}
+        self._sparse: dict[int, Tensor] = {}
+        self._arrivals = self._expected = np.zeros(0, np.int32)
+        self._count = self._fresh = self._round_size = 0
+        engine.divert, engine.takes_gradients = self._from_engine, False
+
+    def listen(self) -> None:
+        """Call whenever parameters may have been replaced. A frozen one may be thawed before the next call."""
+        with as_host(), torch.inference_mode(False), torch.enable_grad(), off_tape():
+            for entry in self._roster:
+                parameter, hook = entry.parameter, self._hooks.get(entry)
+                may_be_new = hook is None or hook[0].variable is not parameter or parameter.requires_grad
+                if may_be_new and (parameter.is_floating_point() or parameter.is_complex()):
+                    self._hook(entry, hook)
+
+    def _hook(self, entry: Entry, old: tuple[Any, Any] | None) -> None:
+        parameter, was_trainable = entry.parameter, entry.parameter.requires_grad
+        node = _Edge.apply_plainly(parameter.requires_grad_()).grad_fn.next_functions[0][0]
+        parameter.requires_grad_(was_trainable)
+        if old is None or node is not old[0]:
+            self._hooks[entry] = node, node.register_prehook(functools.partial(self._from_autograd, entry))
+
+    @contextlib.contextmanager
+    def backward(self, loss: Tensor) -> Iterator[None]:
+        """Wraps Lightning's backward with its hooks. Reducing starts and ends with the loss's own, inside that."""
+
+        def begin(_: Tensor) -> None:
+            if not self._is_running:
+                with as_host(), off_tape():
+                    self.absorb()
+                    self._begin(ask_autograd=True)
+                torch.autograd.Variable._execution_engine.queue_callback(self._end)
+
+        self.listen()
+        try:
+            with loss.register_hook(begin) if loss.requires_grad else contextlib.nullcontext():
+                yield
+        finally:
+            self._reset()
+
+    def absorb(self) -> None:
+        """Collective. Reduce what a bare ``loss.backward()`` left in ``.grad`` on any rank. Call as host."""
+        flags = np.zeros(len(self._roster), bool)
+        flags[[entry.index for entry in self._strays if entry.parameter.grad is not None]] = True
+        self._strays.clear()
+        indices = np.flatnonzero(self._team.maximum("reduces gradients", flags, world=True))
+        if not len(indices):
+            return
+        fold, self.fold = self.fold, None
+        try:
+            self._begin(ask_autograd=False)
+            self._expected[indices] = True
+            for entry in (self._roster.entries[index] for index in indices):
+                gradient, entry.parameter.grad = entry.parameter.grad, None
+                self._take(entry, None if gradient is None else gradient.clone())
+            self._end()
+        finally:
+            self.fold = fold
+            self._reset()
+
+    def _begin(self, ask_autograd: bool) -> None:
+        self._is_running = self._engine.takes_gradients = True
+        self._arrivals, self._expected = np.zeros(len(self._roster), np.int32), np.zeros(len(self._roster), bool)
+        for entry, (node, _) in self._hooks.items() if ask_autograd else ():
+            self._expected[entry.index] = entry.parameter.requires_grad and _will_run(node)
+        trainable = sum(entry.parameter.nbytes for entry in self._roster if entry.parameter.requires_grad)
+        self._round_size = self._engine.window or min(trainable // 8, _LARGEST_ROUND)
+        self._means.begin()
+
+    def _reset(self) -> None:
+        self._is_running = self._engine.takes_gradients = False
+        self._held, self._sparse, self._count, self._fresh = {}, {}, 0, 0
+        while self._flights:  # After an error. Their memory must outlive their collectives.
+            with contextlib.suppress(RuntimeError):
+                self._flights.popleft()[0].abandon()
+
+    # Arrivals
+
+    def _from_engine(self, weight: Weight, gradient: Tensor) -> bool:
+        if is_known := weight.parameter in self._roster:
+            self._hold(self._roster[weight.parameter], gradient)
+        return is_known
+
+    def _from_autograd(self, entry: Entry, gradients: tuple[Tensor | None]) -> tuple[None] | None:
+        """Runs after the last use of a parameter, with whatever the engine has not taken."""
+        with as_host(), off_tape():
+            if not entry.parameter.requires_grad:
+                return None
+            if self._is_running:
+                self._take(entry, gradients[0])
+                return (None,)
+            if gradients[0] is not None:
+                self._means.make_private(entry)
+                self._strays.add(entry)
+            return None
+
+    def _take(self, entry: Entry, gradient: Tensor | None) -> None:
+        if gradient is not None and gradient.is_sparse:
+            earlier, gradient = self._sparse.get(entry.index), gradient.detach().cpu()
+            self._sparse[entry.index] = gradient if earlier is None else earlier + gradient
+        elif gradient is not None:
+            # Autograd may have handed the same tensor to a node that has yet to run, and will write to it.
+            self._hold(entry, gradient.detach().to(self._team.device, copy=True))
+        self._expected[entry.index] = False
+        if self._fresh >= self._round_size:
+            self._round(goes_on=True)
+            while sum(gradient.nbytes for gradient in self._held.values()) > 2 * self._round_size:
+                self._round(goes_on=False)
+
+    def _hold(self, entry: Entry, gradient: Tensor) -> None:
+        if (earlier := self._held.get(entry.index)) is not None:
+            gradient = earlier.to(entry.parameter.dtype) + gradient
+        self._count, self._fresh = self._count + 1, self._fresh + gradient.nbytes
+        self._held[entry.index], self._arrivals[entry.index] = gradient, self._count
+
+    # Rounds
+
+    def _round(self, goes_on: bool, has_ended: bool = False) -> bool:
+        """See Note [Rounds]. Returns whether it was the last."""
+        report = rounds.report(self._arrivals, self._expected, goes_on=goes_on, has_ended=has_ended)
+        decision = rounds.decide(self._team.maximum("reduces gradients", report, world=True))
+        self._fresh, entries = 0, [self._roster.entries[index] for index in decision.indices]
+        with torch.no_grad(), torch._C._DisableAutocast():
+            self._advance()
+            if entries:
+                self._means.prepare(entries)
+                governor, start = self._engine.governor, functools.partial(self._start, entries)
+                flight = retried(start, governor.give_way) if governor else start()
+                flight.advance()
+                whole = [entry for entry, is_whole in zip(entries, decision.are_whole, strict=True) if is_whole]
+                self._flights.append((flight, whole))
+        for index in decision.indices:
+            self._held.pop(index, None)
+        self._arrivals[decision.indices] = 0
+        return decision.is_last
+
+    def _start(self, entries: list[Entry]) -> Flight:
+        return Flight(self._team, entries, self._held, self._codec)
+
+    def _advance(self) -> None:
+        for _ in range(len(self._flights)):
+            flight, whole = self._flights[0]
+            if not flight.advance():
+                self._flights.rotate(-1)
+                continue
+            self._flights.popleft()
+            taken = set(self.fold(flight.entries, whole, flight.results) if self.fold else ())
+            self._means.deliver([entry for entry in flight.entries if entry not in taken], flight.results)
+
+    def _end(self) -> None:
+        with as_host(), off_tape(), torch.no_grad(), torch._C._DisableAutocast():
+            self._expected[:] = False
+            while not self._round(goes_on=False, has_ended=True):
+                pass
+            while self._flights:
+                self._advance()
+            self._is_running = self._engine.takes_gradients = False
+            self._means.finish(self._sparse)
+            self._sparse = {}
+        self._means.run_hooks()
+
+    def close(self) -> None:
+        self._reset()
+        while self._hooks:
+            self._hooks.popitem()[1][1].remove()
+
+
+class _Edge(torch.autograd.Function):
+    """Its node leads to the one that fills ``.grad``. A view would do, but not of a packed tensor off the tape."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor) -> Tensor:
+        return torch.empty(0, device="cpu")
+
+    @classmethod
+    def apply_plainly(cls, parameter: Tensor) -> Any:
+        return super(torch.autograd.function._SingleLevelFunction, cls).apply(parameter)  # type: ignore[misc]
+
+
+def _will_run(node: Any) -> bool:
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # How it answers for an input of ``autograd.grad``.
+        return False

@@ -1,0 +1,34 @@
+"""Decides which gradients to reduce next, when each rank may have used other parameters, in another order.
+
+Note [Rounds]
+Collectives must be started in one order on all ranks. So a rank that has about a block of gradients tells the others'
+hosts what it holds and what it still expects, and all derive the same list from that. A gradient goes once no rank is
+still waiting for its own part, and a rank that has none sends zeros. A rank that holds too much stops its backward, and
+goes on taking part. If all have stopped or ended, whatever is held goes, and what comes later is added to it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+_ARRIVAL, _AWAITED, _UNFINISHED = range(3)
+
+
+class Decision(NamedTuple):
+    indices: list[int]
+    """Of the parameters to reduce, in the order in which their gradients arrived."""
+    are_whole: list[bool]
+    is_last: bool
+
+
+def report(arrivals: np.ndarray, expected: np.ndarray, *, goes_on: bool, has_ended: bool) -> np.ndarray:
+    """One rank's part. ``arrivals`` counts from 1 for gradients that it holds. Reports combine by their maximum."""
+    rows = arrivals, expected & (arrivals == 0), expected, [goes_on, not has_ended]
+    return np.concatenate(rows).astype(np.int32)
+
+
+def decide(combined: np.ndarray) -> Decision:
+    rows, (any_goes_on, any_is_running) = combined[:-2].reshape(3, -1), combined[-2:]
+    indices = np.flatnonzero((rows[_ARRIVAL] > 0) & ((rows[_AWAITED] == 0) | (not any_goes_on)))
+    indices = indices[np.argsort(rows[_ARRIVAL][indices], kind="stable")]
+    return Decision(indices.tolist(), (rows[_UNFINISHED][indices] == 0).tolist(), not any_is_running)

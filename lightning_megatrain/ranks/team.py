@@ -1,0 +1,144 @@
+"""Who takes part in a run, and the small exchanges between their hosts."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..memory import cores, cuda, timeline
+from .board import Board, RankError
+
+T = TypeVar("T")
+
+
+class Team:
+    """Every method is collective. Groups of our own keep their order apart from the user's collectives."""
+
+    def __init__(self, device: torch.device, node: int, timeout: timedelta) -> None:
+        self.device, self.rank, self.size = device, dist.get_rank(), dist.get_world_size()
+        self._groups: dict[str, Any] = {"world": dist.new_group(backend="gloo", timeout=timeout)}
+        self._board: Board | None = None
+        machines = _machines(self.gather("starts a run", _machine_of(node), world=True))
+        self.machines = len(machines)
+        self.neighbours = next(ranks for ranks in machines if self.rank in ranks)
+        """The ranks of this machine."""
+        self.local_rank = self.neighbours.index(self.rank)
+        self.is_leader = self.local_rank == 0
+        columns = [list(column) for column in zip(*machines, strict=True)]
+        for name, members in (("local", machines), ("across", columns)):
+            self._add_group(name, members, "gloo", timeout)
+            self._add_group(f"{name} devices", members, None, timeout)
+        file = Board.new_file(len(self.neighbours)) if self.is_leader else None
+        found = self.gather(
+            "starts a run", (os.getpid(), file and file.descriptor, cores.near(cuda.bus_address(device)))
+        )
+        pids, descriptors, wishes = zip(*found, strict=True)
+        processes = list(zip(self.neighbours, pids, strict=True))
+        board = Board(f"/proc/{pids[0]}/fd/{descriptors[0]}", processes, timeout.total_seconds())
+        self.gather("starts a run", None)  # The leader keeps the file open until all have.
+        self._board, self.cores = board, cores.share_of(wishes, self.local_rank)
+
+    def _add_group(self, name: str, members: Sequence[list[int]], backend: str | None, timeout: timedelta) -> None:
+        for ranks in members if len(members[0]) > 1 else ():
+            group = dist.new_group(ranks, timeout=timeout, backend=backend)
+            if self.rank in ranks:
+                self._groups[name] = group
+
+    @property
+    def board(self) -> Board:
+        assert self._board is not None
+        return self._board
+
+    @property
+    def local_devices(self) -> Any:
+        """The group of this machine's devices. None if it has one."""
+        return self._groups.get("local devices")
+
+    @property
+    def across_devices(self) -> Any:
+        """The group of the devices that have this local rank. None on one machine."""
+        return self._groups.get("across devices")
+
+    def meet(self, doing: str) -> None:
+        """See :meth:`Board.meet`. It goes before each exchange, so a rank that has gone astray meets an error."""
+        if self._board is not None:
+            self._board.meet(doing)
+
+    def gather(self, doing: str, value: T, *, world: bool = False) -> list[T]:
+        """From each rank of the machine, or of the world."""
+        name = "world" if world else "local"
+        self.meet(doing)
+        if name not in self._groups:
+            return [value]
+        values: list[Any] = [None] * self._groups[name].size()
+        with self.exchanging():
+            dist.all_gather_object(values, value, self._groups[name])
+        return values
+
+    def maximum(self, doing: str, values: Any, *, world: bool = False) -> np.ndarray:
+        """Over the machine, or over the world. Truth values come back as such."""
+        name, values = "world" if world else "local", np.asarray(values)
+        self.meet(f"{doing} ({values.size} values)")
+        result = values.astype(np.uint8 if values.dtype == bool else values.dtype)
+        if name in self._groups and result.size:
+            with self.exchanging():
+                dist.all_reduce(torch.from_numpy(result), dist.ReduceOp.MAX, self._groups[name])
+        return result.astype(values.dtype, copy=False)
+
+    def sum_on_hosts(self, tensor: Tensor) -> None:
+        with self.exchanging():
+            dist.all_reduce(tensor, group=self._groups["world"])
+
+    def send_to_leaders(self, tensor: Tensor) -> None:
+        """Give each machine's leader rank 0's values of a host tensor. Only the leaders call this."""
+        if "across" in self._groups:
+            with self.exchanging():
+                dist.broadcast(tensor, 0, self._groups["across"])
+
+    @contextlib.contextmanager
+    def exchanging(self) -> Iterator[None]:
+        """Wraps a wait for a collective, whose own error would only name an address."""
+        try:
+            with timeline.stalling(), torch._C._DisableTorchDispatch():
+                yield
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError) or "gloo" not in str(error).lower():
+                raise
+            known = self._board and self._board.absence()
+            raise RankError(
+                known or "Another rank has stopped or cannot be reached. Its own log has the cause."
+            ) from error
+
+    def leave(self, why: str) -> None:
+        """Waits for nobody. Any rank of this machine that waits for this one gets an error."""
+        if self._board is not None:
+            self._board.leave(why)
+
+    def close(self) -> None:
+        """So does any other."""
+        self.leave("its run has ended.")
+        while self._groups:
+            group = self._groups.popitem()[1]
+            if dist.is_initialized():
+                dist.destroy_process_group(group)
+
+
+def _machine_of(node: int) -> object:
+    """Equal for ranks that can open each other's files. Those in containers of their own cannot."""
+    return node, socket.gethostname(), os.readlink("/proc/self/ns/pid"), os.getuid()
+
+
+def _machines(identities: Sequence[object]) -> list[list[int]]:
+    machines: dict[object, list[int]] = {}
+    for rank, identity in enumerate(identities):
+        machines.setdefault(identity, []).append(rank)
+    if len(sizes := {len(ranks) for ranks in machines.values()}) > 1:
+        raise ValueError(f"The machines have {sorted(sizes)} ranks. Give each the same number of `devices`.")
+    return list(machines.values())
