@@ -114,6 +114,8 @@ def on_ranks(test):
 
     @functools.wraps(test)
     def everywhere(**arguments):
-        run(test, arguments.get("world", (1, 2)), **arguments)
+        bound = inspect.signature(test).bind(**arguments)
+        bound.apply_defaults()
+        run(test, bound.arguments.get("world", (1, 2)), **bound.arguments)
 
     return everywhere

@@ -25,8 +25,7 @@ FORCED = dict(LEANEST)
 AUTO = dict(activations="auto", resident_blocks="auto")
 WORLD = dict(devices=1, num_nodes=1)
 """Each process of a crew changes it."""
-FINDS_UNUSED = [True]
-"""For DDP, which cannot do that with reentrant checkpoints."""
+ALONE = dict(devices=1, num_nodes=1)
 
 _device = torch.device("cpu")
 
@@ -119,7 +118,7 @@ def make_trainer(streamed, where="device", settings=None, **options):
     if streamed:
         strategy = MegaTrainStrategy(**(FORCED if where == "device" else {}) | (settings or {}))
     elif options["devices"] * options["num_nodes"] > 1:
-        strategy = PlainRanks(find_unused_parameters=FINDS_UNUSED[0])
+        strategy = PlainRanks(find_unused_parameters=True)
     else:
         strategy = SingleDeviceStrategy(place)
     limits = {} if {"max_steps", "max_epochs"} & options.keys() else {"max_epochs": 1}
@@ -238,9 +237,12 @@ EXACT = dict(rtol=0, atol=0)
 TO_16_BIT_ROUNDING = dict(rtol=1e-3, atol=1e-4, moments=2**-6)
 
 
-def both_ways(build, where="device", settings=None, run=fit, tolerance=TO_ROUNDING, **options):
-    """Assert that the strategy gives what plain Lightning does, and leaves a plain module. Returns its outcome."""
-    plain = train(build, False, where, settings, run, **options)
+def both_ways(build, where="device", settings=None, run=fit, tolerance=TO_ROUNDING, oracle=None, **options):
+    """Assert that the strategy gives what plain Lightning does, and leaves a plain module. Returns its outcome.
+
+    ``oracle`` has options for plain Lightning's Trainer alone.
+    """
+    plain = train(build, False, where, settings, run, **options | (oracle or {}))
     ours = train(build, True, where, settings, run, **options)
     assert ours.record["notes"] or ours.record["returned"] is not None, "the run recorded nothing"
     assert_same(ours.record, plain.record, tolerance)

@@ -27,7 +27,7 @@ from .collectives import on_copies
 from .functions import AUTOCAST, Role, name_of, role_of, written_by
 from .governor import Governor
 from .host_ops import OnHost
-from .host_tensor import HostClasses, HostTensor
+from .host_tensor import HostClasses, HostTensor, swapped
 from .logits import Logits
 from .modes import as_host, in_backward, off_tape
 from .nested import map_tensors, tensors_in
@@ -67,27 +67,10 @@ class Contact:
         finally:
             self.in_step = outer
 
-    @contextlib.contextmanager
-    def swapped_in(self, module: nn.Module, mirrored: Collection[int] = ()) -> Iterator[None]:
-        """Put device copies into a compiled or scripted module, whose ops never come here.
-
-        The parameters whose ids are ``mirrored`` come in autocast's dtype.
-        """
+    def swapped_in(self, module: nn.Module, mirrored: Collection[int] = ()) -> contextlib.AbstractContextManager[None]:
+        """With device copies. The parameters whose ids are ``mirrored`` come in autocast's dtype."""
         cast = torch.get_autocast_dtype(self.device.type)
-        slots: list[tuple[dict[str, Any], str, Any]] = [
-            (owner._parameters, name, parameter)
-            for owner in module.modules()
-            for name, parameter in owner._parameters.items()
-            if isinstance(parameter, HostTensor)
-        ]
-        try:
-            with as_host():
-                for parameters, name, parameter in slots:
-                    parameters[name] = self.bring(parameter, cast if id(parameter) in mirrored else None)
-            yield
-        finally:
-            for parameters, name, parameter in slots:
-                parameters[name] = parameter
+        return swapped(module, lambda parameter: self.bring(parameter, cast if id(parameter) in mirrored else None))
 
     def pointer_for_block(self, copy: Tensor) -> int:
         """The address of a device tensor, which stays valid until the block ends."""

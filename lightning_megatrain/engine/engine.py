@@ -23,7 +23,7 @@ from .contact import Contact
 from .custom_functions import intercepted
 from .forward import Forward, watched
 from .governor import Governor
-from .host_tensor import HostTensor
+from .host_tensor import HostTensor, swapped
 from .loading import leave_files
 from .logits import DeferringHead
 from .modes import as_host, drop_abandoned_backward, in_backward
@@ -85,7 +85,7 @@ class Engine:
         self._take_back_leftovers()
         if self._plan.compiles:
             self._compiler = Compiler(self.device, blocks, streams=self.weights is not None)
-        elif self.weights is None and self._plan.activations != "recompute":
+        elif self.weights is None and self._plan.activations != "recompute" and self.divert is None:
             return
         # Backward runs on the calling thread, so the engine needs no locks and an error or Ctrl-C ends it at once.
         self._exit.enter_context(torch.autograd.set_multithreading_enabled(False))
@@ -215,7 +215,9 @@ class Engine:
     def _around(self, block: Block, opaque: bool, mirrored: Collection[int]) -> contextlib.AbstractContextManager[Any]:
         if self.contact is not None:
             return self.contact.swapped_in(block.module, mirrored) if opaque else contextlib.nullcontext()
-        is_alone = not opaque and not self._activations.is_checkpointed and self._plan.activations == "recompute"
+        if opaque:
+            return swapped(block.module, lambda parameter: parameter.view_as(parameter))
+        is_alone = not self._activations.is_checkpointed and self._plan.activations == "recompute"
         defers = is_alone and self._activations.in_step and type(block.module) is nn.Linear
         return DeferringHead() if defers else contextlib.nullcontext()
 

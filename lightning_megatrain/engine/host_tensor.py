@@ -5,9 +5,10 @@ its ``.data``, its ``.grad``, a clone. They report the compute device, as they w
 use of them goes through :class:`~.contact.Contact`.
 """
 
+import contextlib
 import copy
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, cast
 
 import torch
@@ -128,6 +129,25 @@ class HostClasses:
         self._tensors.clear()
         self.handle, self.prepare, self.copied = _as_plain_tensors, lambda _: None, lambda result, _: result
         return passing
+
+
+@contextlib.contextmanager
+def swapped(module: nn.Module, plain: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Put plain tensors in place of a compiled or scripted module's parameters, whose class it would not ask."""
+    slots: list[tuple[dict[str, Any], str, Any]] = [
+        (owner._parameters, name, parameter)
+        for owner in module.modules()
+        for name, parameter in owner._parameters.items()
+        if isinstance(parameter, HostTensor)
+    ]
+    try:
+        with as_host():
+            for parameters, name, parameter in slots:
+                parameters[name] = plain(parameter)
+        yield
+    finally:
+        for parameters, name, parameter in slots:
+            parameters[name] = parameter
 
 
 def can_disguise(tensor: Tensor) -> bool:

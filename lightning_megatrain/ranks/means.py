@@ -1,6 +1,7 @@
 """The reduced gradients. Each lands once, from its owner's device, in shared memory that is ``.grad`` on every rank."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ class Means:
         self._team, self._engine, self._roster, self._commons = team, engine, roster, commons
         self.mirrors: Mirrors | None = None
         self._delivered: dict[Entry, None] = {}
+        self._held_hooks: list[tuple[dict[Any, Any], Any, Any]] = []
 
     def reserve(self, entries: Sequence[Entry]) -> None:
         """Give them buffers, which take no RAM until a gradient lands."""
@@ -100,13 +102,32 @@ class Means:
         parameter.grad = mean if parameter.grad is None else parameter.grad + mean
         self._delivered[entry] = None
 
+    def hold_hooks(self, entry: Entry) -> None:
+        """Autograd is about to run those that follow the filling of ``.grad``, which has yet to happen."""
+        hooks = entry.parameter._post_accumulate_grad_hooks or {}
+        for key, hook in hooks.items():
+            if hook is not _nothing:
+                self._held_hooks.append((hooks, key, hook))
+                hooks[key] = _nothing
+
+    def release_hooks(self) -> None:
+        while self._held_hooks:
+            hooks, key, hook = self._held_hooks.pop()
+            if key in hooks:
+                hooks[key] = hook
+
     def run_hooks(self) -> None:
-        """Those that autograd would have run as it filled ``.grad``. Do not call as host."""
+        """Do not call as host."""
+        self.release_hooks()
         for entry in list(self._delivered):
             with as_host():
                 hooks = list((entry.parameter._post_accumulate_grad_hooks or {}).values())
             for hook in hooks:
                 hook(entry.parameter)
+
+
+def _nothing(_: Tensor) -> None:
+    pass
 
 
 def _has_buffer(entry: Entry) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -78,6 +78,10 @@ class Reducer:
         finally:
             self._reset()
 
+    def note_strays(self, entries: Iterable[Entry]) -> None:
+        """Whatever their ``.grad`` holds is this rank's alone."""
+        self._strays.update(entries)
+
     def absorb(self) -> None:
         """Collective. Reduce what a bare ``loss.backward()`` left in ``.grad`` on any rank. Call as host."""
         flags = np.zeros(len(self._roster), bool)
@@ -109,6 +113,7 @@ class Reducer:
 
     def _reset(self) -> None:
         self._is_running = self._engine.takes_gradients = False
+        self._means.release_hooks()
         self._held, self._sparse, self._count, self._fresh = {}, {}, 0, 0
         while self._flights:  # After an error. Their memory must outlive their collectives.
             with contextlib.suppress(RuntimeError):
@@ -127,6 +132,7 @@ class Reducer:
             if not entry.parameter.requires_grad:
                 return None
             if self._is_running:
+                self._means.hold_hooks(entry)
                 self._take(entry, gradients[0])
                 return (None,)
             if gradients[0] is not None:

@@ -111,6 +111,7 @@ class SplitUpdater(Updater):
     def _convert(self) -> None:
         """Share what is new, has been thawed, or was given other memory. A frozen weight may stay each rank's own."""
         new, changes = self._enrol(), self._formats.changes()
+        self._reducer.note_strays(new)
         if self._team.maximum("looks for new parameters", [len(new), len(changes)], world=True).any():
             self._parameters.check_alike(self._roster.entries, [])
             changed = [self._roster[parameter] for parameter, _ in changes]
@@ -144,6 +145,8 @@ class SplitUpdater(Updater):
             yield
 
     def _reduced(self, optimizer: Optimizer) -> list[Entry]:
+        if not all(parameter in self._roster for parameter in parameters_of(optimizer)):
+            self._convert()
         self._reducer.absorb()
         return self._entries(optimizer)
 

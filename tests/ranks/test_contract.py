@@ -1,27 +1,62 @@
-"""The behaviour contract on two ranks, against Lightning's DDP."""
+"""The behaviour contract on two ranks."""
 
-import harness
 import pytest
-import torch
-import torch.distributed as dist
 from crew import on_ranks
-from harness import both_ways
-from unchanged import test_habits, test_model
+from harness import TO_16_BIT_ROUNDING, Task, stack
+from ranks.tasks import like_ddp, like_one_device
+from unchanged import test_habits, test_model, test_trainer
 
-CASES = test_model.CASES | test_habits.CASES
+REFUSED = {"LazyLinear", "RenormalisedEmbedding", "SkipsAStep"}
+"""The first and the last by Lightning's DDP too."""
+BEYOND_DDP = {
+    *(
+        "KeepsStatisticsInFrozenParameters",
+        "WritesBetweenSteps",
+        "ScalesByTheLoss",
+        "lbfgs",
+    ),  # They depend on the batch.
+    *("TwoBackwards", "ReentrantCheckpoints", "adapts_with_a_functional_call", "HooksOnParameters"),
+    *("visits_the_cpu", "EmbeddingOnCpu", "BareBackwardAndCarriedGradients", "GrowsMidRun", "BaseFinetuning"),
+    "ModelPruning",
+}
+CASES = test_model.CASES | test_habits.CASES | test_trainer.CASES
+QUICK = {
+    *("ChannelsLast", "WritesBetweenSteps", "TwoBackwards", "HooksOnParameters", "ReentrantCheckpoints"),
+    *("Adversarial", "BareBackwardAndCarriedGradients", "EditsGradients", "GrowsMidRun", "ReloadsItsOptimizer"),
+    *("third party", "sgd", "step hooks", "groups", "EMAWeightAveraging", "BaseFinetuning"),
+}
 
 
-def with_own_batches(build):
-    def built():
-        task = build()
-        if all(isinstance(batch, torch.Tensor) for batch in task.batches):
-            task.batches = [batch.roll(dist.get_rank(), -1) for batch in task.batches]
-        return task
-
-    return built
+def cases(names):
+    return [
+        pytest.param(name, marks=[] if name in QUICK else pytest.mark.thorough) for name in names if name not in REFUSED
+    ]
 
 
-@pytest.mark.parametrize("name", CASES)
+def compare(name, *arguments, **options):
+    return (like_one_device if name in BEYOND_DDP else like_ddp)(*arguments, **options)
+
+
+@pytest.mark.parametrize("name", cases(CASES))
 @on_ranks
-def test_the_contract(name, where):
-    both_ways(with_own_batches(CASES[name]), where, use_distributed_sampler=False)
+def test_models_and_loops(name, where):
+    compare(name, CASES[name], where)
+
+
+@pytest.mark.streaming
+@pytest.mark.parametrize("name", cases([*test_trainer.CASES, "WritesBetweenSteps"]))
+@on_ranks
+def test_loops_with_mirrors(name, where="device"):
+    compare(name, CASES[name], where, precision="bf16-mixed", tolerance=TO_16_BIT_ROUNDING)
+
+
+@pytest.mark.parametrize("name", cases(test_trainer.OPTIMIZERS))
+@on_ranks
+def test_any_optimizer(name, where):
+    compare(name, lambda: Task(stack(dropout=0.0), optimizer=test_trainer.OPTIMIZERS[name]), where)
+
+
+@pytest.mark.parametrize("name", cases(test_trainer.CALLBACKS))
+@on_ranks
+def test_callbacks(name, where, tmp_path):
+    compare(name, test_trainer.with_example, where, **test_trainer.callback_options(name, tmp_path))

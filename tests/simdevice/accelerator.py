@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import Accelerator, AcceleratorRegistry
 from lightning.pytorch.plugins import MixedPrecision
 
-from . import DEVICE, collectives  # noqa: F401
+from . import DEVICE, batch_norm, collectives  # noqa: F401
 
 
 class SimAccelerator(Accelerator):

@@ -77,7 +77,15 @@ class StreamOrderedGroup(dist.ProcessGroup):
 
     def allreduce(self, tensors, opts=None):
         opts = opts or dist.AllreduceOptions()
-        return self._run(lambda _, both: self._gloo.allreduce(both, opts), [], tensors, opts)
+
+        def start(_, both):
+            if opts.reduceOp != dist.ReduceOp.AVG or both[0].is_floating_point():
+                return self._gloo.allreduce(both, opts)
+            (work := self._gloo.allreduce(both)).wait()  # Gloo has no mean of integers.
+            both[0].floor_divide_(self.size())
+            return work
+
+        return self._run(start, [], tensors, opts)
 
     def reduce(self, tensors, opts):
         return self._run(lambda _, both: self._gloo.reduce(both, opts), [], tensors, opts)
