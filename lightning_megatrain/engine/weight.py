@@ -47,7 +47,7 @@ class Weight:
         """The last update before which it was read in a way that its :class:`Gradient` does not count."""
         self.mirror_is_current = False
         self._sources: dict[torch.dtype, Source] = {}
-        self.last_upload: torch.Event | None = None
+        self._last_upload: torch.Event | None = None
         self._bind()
 
     @property
@@ -155,14 +155,14 @@ class Weight:
         self.await_update()
         for source in self._sources.values():
             source.invalidate(rebinding)
-        self._wait_for_uploads()
+        self.await_uploads()
         self.mirror_is_current = False
         self.epoch += 1
 
-    def _wait_for_uploads(self) -> None:
-        if self.last_upload is not None:
-            wait_on_host(self.last_upload)
-            self.last_upload = None
+    def await_uploads(self) -> None:
+        if self._last_upload is not None:
+            wait_on_host(self._last_upload)
+            self._last_upload = None
 
     def to_upload(self, dtype: torch.dtype) -> Tensor:
         """The host tensor of a weight that is not packed, or its mirror."""
@@ -186,7 +186,7 @@ class Weight:
             upload.unpack = functools.partial(self._unpack, store.codec, dtype, self.epoch)
         if upload.unpack is None:
             self.weights.copies[upload.storage()] = self.source(dtype), self.epoch
-        self.last_upload = upload.event
+        self._last_upload = upload.event
         return upload
 
     @property

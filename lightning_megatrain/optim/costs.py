@@ -1,56 +1,102 @@
 """What an update costs, for the cost model."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
 from ..engine.engine import Engine
 from ..memory.codecs import INT4, INT8, Codec
 from ..memory.store import device_pieces
 from ..planning.cost import EARLY, EXPOSED, FOLDED, LATE, UpdateCost, Work
 from . import muon, newton_schulz
-from .stepper import Member, Stepper
+from .stepper import Stepper
 
 _JOB_LAUNCHES = 25
 _CODEC_LAUNCHES: dict[Codec | None, int] = {INT8: 37, INT4: 66}
 """To unpack and pack one piece."""
 
 
-def update_cost(engine: Engine, stepper: Stepper | None, *, folds: bool, early: bool, needs_norm: bool) -> UpdateCost:
-    """Call as host, once a forward has shown how each weight travels."""
+@dataclass(frozen=True)
+class Trainable:
+    """One parameter. Sizes are bytes."""
+
+    count: int
+    native: int
+    travels: int
+    """Of its gradient, and of the weight if that is not packed."""
+    packed: int | None
+    state: int
+    matrices: tuple[int, int, int] | None = None
+    """Set if Muon takes it."""
+    iterations: int = 5
+    state_codec: Codec | None = None
+
+
+@dataclass(frozen=True)
+class Loop:
+    folds: bool = False
+    accumulates: bool = False
+    needs_norm: bool = False
+    is_early: bool = False
+    """Updates may start during the backward."""
+    is_ours: bool = True
+    """The optimizer's own code does not run."""
+    on_ranks: bool = False
+    link: Codec | None = None
+
+
+def trainables(engine: Engine, stepper: Stepper | None) -> Iterator[Trainable]:
+    """In the order of the forward. Call as host, once that has shown how each weight travels."""
     assert engine.weights is not None
-    weights = [weight for weight in engine.weights if weight.is_trainable]
     members = {id(member.parameter): member for member in stepper.members()} if stepper else {}
-    part, final, first, uses_device = Work(), Work(), 0.0, False
-    ordered, opening = sorted(weights, key=lambda weight: weight.turn), 0
-    for weight in ordered:
-        member, count = members.get(id(weight.parameter)), weight.host.numel()
-        travels = min((source.nbytes for source in weight.sources), default=weight.host.nbytes)
-        stored = weight.host.nbytes if weight.store is None else weight.store.data.numel()
-        state = stepper.state_bytes(member) if stepper and member else 2 * weight.host.nbytes
-        writing = 2 * stored + (travels if weight.store is None and travels != stored else 0)
-        sums = stepper is not None and stepper.accumulates and not folds
-        kept = weight.host.nbytes if sums else travels
-        if stepper is None or member is None or member.route == muon.ADAM:
-            each = Work(down=travels, host=travels + 2 * (state if folds else kept * sums))
-            each = each if folds or sums else Work(down=travels, host=travels * needs_norm)
-            last = Work(host=writing + (0 if folds else 2 * state + kept))
+    for weight in sorted((weight for weight in engine.weights if weight.is_trainable), key=lambda weight: weight.turn):
+        member, native = members.get(id(weight.parameter)), weight.host.nbytes
+        travels = min((source.nbytes for source in weight.sources), default=native)
+        sizes = weight.host.numel(), native, travels, weight.store and weight.store.data.numel()
+        if stepper is None or member is None:
+            yield Trainable(*sizes, 2 * native)
+        elif member.route == muon.ADAM:
+            yield Trainable(*sizes, stepper.state_bytes(member))
         else:
-            uses_device = True
-            each = Work(up=state, down=state) if folds else Work(down=travels, host=(travels + 2 * kept) * sums)
-            last = _orthogonalizing(stepper, member) + Work(down=2 * count, host=writing + 2 * count)
-            last += Work() if folds else Work(up=state + kept, down=state)
-            packing = Work(
-                launches=_JOB_LAUNCHES + _CODEC_LAUNCHES.get(stepper.codec(member), 0) * len(device_pieces(count))
-            )
-            each, last = (each + packing, last) if folds else (each, last + packing)
+            muons = member.matrices, member.group["ns_steps"], stepper.codec(member)
+            yield Trainable(*sizes, stepper.state_bytes(member), *muons)
+
+
+def update_cost(weights: Sequence[Trainable], loop: Loop, window: int) -> UpdateCost:
+    part, final, first, opening = Work(), Work(), 0.0, 0
+    for position, weight in enumerate(weights):
+        each, last = _works(weight, loop)
         part, final = part + each, final + last
-        if opening < engine.window:
-            opening += travels * (weight is not ordered[0])
+        if opening < window:
+            opening += weight.travels * bool(position)
             first += last.host + each.host
-    first = min(first, final.host)
-    timing = FOLDED if folds else EXPOSED if stepper is None or uses_device else EARLY if early else LATE
-    return UpdateCost(part, final, timing, first)
+    is_exposed = not loop.is_ours or any(weight.matrices for weight in weights)
+    timing = FOLDED if loop.folds else EXPOSED if is_exposed else EARLY if loop.is_early else LATE
+    reduced = sum(weight.native for weight in weights) * loop.on_ranks
+    packed = sum(loop.link.size(weight.count) for weight in weights) if loop.link and loop.on_ranks else None
+    return UpdateCost(part, final, timing, min(first, final.host), reduced, packed)
 
 
-def _orthogonalizing(stepper: Stepper, member: Member) -> Work:
-    count, rows, columns = member.matrices
-    shape, thrifty = (rows, columns, member.group["ns_steps"]), stepper.codec(member) is not None
+def _works(weight: Trainable, loop: Loop) -> tuple[Work, Work]:
+    """Of each backward, and of the update."""
+    count, state, folds, sums = weight.count, weight.state, loop.folds, loop.accumulates and not loop.folds
+    is_mirrored = weight.packed is None and weight.travels != weight.native
+    writing = 2 * (weight.packed or weight.native) + weight.travels * is_mirrored
+    writing += weight.native * (is_mirrored and loop.on_ranks and not (folds or sums))  # The mirror's own pass.
+    travels = weight.native if loop.on_ranks else weight.travels
+    kept = weight.native if sums else travels
+    if weight.matrices is None:
+        each = Work(down=travels, host=travels + 2 * (state if folds else kept * sums))
+        each = each if folds or sums else Work(down=travels, host=travels * loop.needs_norm)
+        return each, Work(host=writing + (0 if folds else 2 * state + kept))
+    each = Work(up=state, down=state) if folds else Work(down=travels, host=(travels + 2 * kept) * sums)
+    last = _orthogonalizing(weight) + Work(down=2 * count, host=writing + 2 * count)
+    packing = Work(launches=_JOB_LAUNCHES + _CODEC_LAUNCHES.get(weight.state_codec, 0) * len(device_pieces(count)))
+    return (each + packing, last) if folds else (each, last + packing + Work(up=state + kept, down=state))
+
+
+def _orthogonalizing(weight: Trainable) -> Work:
+    assert weight.matrices is not None
+    (count, rows, columns), thrifty = weight.matrices, weight.state_codec is not None
+    shape = rows, columns, weight.iterations
     flops, launches = newton_schulz.flops(*shape, thrifty=thrifty), newton_schulz.launches(*shape, thrifty=thrifty)
     return Work(count * flops, launches=launches)

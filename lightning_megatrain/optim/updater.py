@@ -23,7 +23,7 @@ from ..memory import pages
 from ..memory.system import return_freed_memory
 from . import gradients
 from .adam import AdamPlanner, has_step_hooks
-from .costs import update_cost
+from .costs import Loop, trainables, update_cost
 from .fold import Folder, Window
 from .interrupts import DeferredInterrupt
 from .muon import ADAM
@@ -116,9 +116,17 @@ class Updater:
         governor, may_be_early = self._engine.governor, window.is_unwatched and not (window.clip or window.needs_norm)
         if governor is not None and governor.is_measuring:
             stepper = next((each for each in self._steppers.values() if is_known(each.optimizer)), None)
-            options = dict(folds=self._folder is not None, early=may_be_early, needs_norm=window.needs_norm)
+            loop = Loop(
+                folds=self._folder is not None,
+                accumulates=window.micro_batches > 1,
+                needs_norm=window.needs_norm,
+                is_early=may_be_early,
+                is_ours=stepper is not None,
+                on_ranks=self._engine.divert is not None,
+            )
             with as_host():
-                governor.update = window.micro_batches, update_cost(self._engine, stepper, **options)
+                weights = list(trainables(self._engine, stepper))
+            governor.update = window.micro_batches, update_cost(weights, loop, self._engine.window)
         if self._folder is not None:
             return self._folder.backward(loss, window)
         if governor is None or not window.is_last:

@@ -1,14 +1,17 @@
 """The cost model: how long a step takes under a placement. It needs only sizes and rates, and no model or device.
 
-A forward or a backward lasts as long as the busiest of the device, the link's two directions, the host's RAM and the
-thread that launches kernels.
+A forward or a backward lasts as long as the busiest of the device, the link's two directions, the host's RAM, the
+thread that launches kernels, and what joins the devices and the machines. Work is that of one device.
 """
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 KEEP, OFFLOAD, RECOMPUTE = "keep", "offload", "recompute"
 EARLY, FOLDED, LATE, EXPOSED = "early", "folded", "late", "exposed"
+COMPUTE, LINK, RAM, LAUNCHES, FABRIC, NETWORK = "compute", "link", "RAM", "launches", "fabric", "network"
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,11 @@ class Hardware:
     """The seconds that Python and the driver take to start one kernel."""
     devices: int = 1
     """In each machine. They share its RAM, and divide its update."""
+    machines: int = 1
+    fabric: float | None = None
+    """Bytes each way between a machine's devices, as over NVLink. Without it, they reach each other through the host."""
+    network: float = math.inf
+    """Bytes each way, for each machine."""
 
 
 @dataclass(frozen=True)
@@ -34,18 +42,29 @@ class Work:
     host: float = 0
     """The bytes that host kernels read and write."""
     launches: float = 0
+    fabric: float = 0
+    network: float = 0
 
     def __add__(self, other: "Work") -> "Work":
         return Work(*(ours + theirs for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
 
+    def __truediv__(self, parts: int) -> "Work":
+        return Work(*(each / parts for each in vars(self).values()))
+
+    def times(self, hardware: Hardware) -> dict[str, float]:
+        """How long it keeps each part of the hardware busy."""
+        detour = self.fabric if hardware.fabric is None else 0
+        return {
+            COMPUTE: self.flops / hardware.flops,
+            LINK: (max(self.up, self.down) + detour) / hardware.link,
+            RAM: hardware.devices * (self.up + self.down + self.host + 2 * detour) / hardware.ram,
+            LAUNCHES: self.launches * hardware.launch,
+            FABRIC: self.fabric / (hardware.fabric or math.inf),
+            NETWORK: hardware.devices * self.network / hardware.network,
+        }
+
     def seconds(self, hardware: Hardware) -> float:
-        in_ram = (self.up + self.down + self.host) / hardware.ram
-        return max(
-            self.flops / hardware.flops,
-            max(self.up, self.down) / hardware.link,
-            in_ram,
-            self.launches * hardware.launch,
-        )
+        return max(self.times(hardware).values())
 
 
 @dataclass(frozen=True)
@@ -71,6 +90,8 @@ class BlockCost:
 
 @dataclass(frozen=True)
 class UpdateCost:
+    """For the whole model, however many devices divide it."""
+
     part: Work = Work()
     """What each backward does with its gradients."""
     final: Work = Work()
@@ -79,6 +100,16 @@ class UpdateCost:
     alone, and ``LATE`` beside that forward alone."""
     first: float = 0
     """The host bytes of updating the first weight and a window after it. Their gradients come last, so they show."""
+    reduced: float = 0
+    """The bytes of gradients that several ranks reduce in each backward."""
+    packed: float | None = None
+    """The same, if machines send them to each other compressed."""
+
+    def exchange(self, hardware: Hardware) -> Work:
+        """In a ring each device passes on every gradient but its own, and each machine twice that share."""
+        devices, machines = hardware.devices, hardware.machines
+        sent = 2 * self.reduced * (1 - 1 / machines) if self.packed is None else self.packed * (machines - 1)
+        return Work(fabric=self.reduced * (1 - 1 / devices), network=sent / devices)
 
 
 @dataclass(frozen=True)
@@ -101,6 +132,20 @@ class Placement:
 
 
 def step_seconds(workload: Workload, placement: Placement, hardware: Hardware) -> float:
+    return sum(step_times(workload, placement, hardware).values())
+
+
+def step_times(workload: Workload, placement: Placement, hardware: Hardware) -> dict[str, float]:
+    """A step's seconds, by the part of the hardware that sets the pace during them."""
+    times: dict[str, float] = defaultdict(float)
+    for count, work, idle in _phases(workload, placement, hardware):
+        busiest, seconds = max(work.times(hardware).items(), key=lambda pair: pair[1])
+        times[busiest] += count * (seconds + idle)
+    return times
+
+
+def _phases(workload: Workload, placement: Placement, hardware: Hardware) -> list[tuple[int, Work, float]]:
+    """Each with how often it runs, and the seconds in it in which its busiest part has nothing to do."""
     blocks, update = workload.blocks, workload.update
     stashed = [
         {KEEP: 0, OFFLOAD: block.saved, RECOMPUTE: block.inputs}[mode]
@@ -116,25 +161,26 @@ def step_seconds(workload: Workload, placement: Placement, hardware: Hardware) -
 
     later = forward(streamed)
     if update is None:
-        return later.seconds(hardware)
+        return [(1, later, 0)]
     replays = (b.replay_flops for b, mode in zip(blocks, placement.activations, strict=True) if mode == RECOMPUTE)
     # The last weights of the forward are still on the device.
     again = max(sum(streamed) - 2 * placement.ahead, 0)
-    backward = Work(sum(block.backward_flops for block in blocks) + sum(replays), again + sum(stashed)) + update.part
+    backward = Work(sum(block.backward_flops for block in blocks) + sum(replays), again + sum(stashed))
+    backward += update.part / hardware.devices + update.exchange(hardware)
     moved = (b.launches for b, mode in zip(blocks, placement.activations, strict=True) if mode != KEEP)
     backward += Work(launches=2 * launches + sum(moved))
     first, final = forward([block.weights for block in blocks]), update.final
-    rest = replace(final, host=max(final.host - update.first, 0))
+    rest = replace(final, host=max(final.host - update.first, 0)) / hardware.devices
+    phases = {FOLDED: (first, backward + rest), LATE: (first + rest, backward), EXPOSED: (first, backward, rest)}
+    ends = [(1, phase, 0.0) for phase in phases.get(update.timing, (first, backward))]
     if update.timing == EARLY:
-        apart = first.seconds(hardware) + backward.seconds(hardware)
         # Between the last block's update and its next gradient, the host has nothing to do.
         idle = (blocks[-1].flops + blocks[-1].backward_flops) / hardware.flops if blocks else 0
-        ends = max(apart, replace(first + backward + rest, flops=0, launches=0).seconds(hardware) + idle)
-    else:
-        phases = {FOLDED: (first, backward + rest), LATE: (first + rest, backward), EXPOSED: (first, backward, rest)}
-        ends = sum(phase.seconds(hardware) for phase in phases[update.timing])
-    middle = (workload.micro_batches - 1) * (later.seconds(hardware) + backward.seconds(hardware))
-    return ends + middle + update.first / hardware.ram
+        copying = replace(first + backward + rest, flops=0, launches=0)
+        if copying.seconds(hardware) + idle > first.seconds(hardware) + backward.seconds(hardware):
+            ends = [(1, copying, idle)]
+    middle = [(workload.micro_batches - 1, phase, 0.0) for phase in (later, backward)]
+    return [*ends, *middle, (1, Work(host=update.first / hardware.devices), 0.0)]
 
 
 def _stalls(

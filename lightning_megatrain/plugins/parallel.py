@@ -16,6 +16,7 @@ from ..ranks.team import Team
 from .shared_run import SharedRun
 
 _Base: Any = Any if TYPE_CHECKING else object
+_SIGNAL_CHECK = "_broadcast_sigterm_tensor"
 
 
 class _Parallel(_Base):
@@ -76,13 +77,24 @@ class _Parallel(_Base):
         cast = torch.float16 if self.precision_plugin.precision == "16-mixed" else torch.bfloat16
         return SharedRun(self.model, self._team, self.config, cast, **options)
 
+    def on_train_start(self) -> None:
+        """Lightning starts each batch with a collective of its own, in which a rank would wait for a failed one."""
+        super().on_train_start()
+        loop = self.lightning_module.trainer.fit_loop.epoch_loop
+        if hasattr(loop, _SIGNAL_CHECK):
+            vars(loop)[_SIGNAL_CHECK] = functools.partial(self._check_signals, loop)
+
+    def _check_signals(self, loop: Any) -> None:
+        self._meets("starts a batch")
+        getattr(type(loop), _SIGNAL_CHECK)(loop)
+
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
         if self._run is not None:
             with contextlib.suppress(Exception):  # Jobs that have started end, so that the others find whole weights.
                 self._run.updater.finish_own()
         if self._team is not None:
-            self._team.leave(f"{type(exception).__name__}: {exception}")
+            self._team.fail(f"{type(exception).__name__}: {exception}")
 
     def teardown(self) -> None:
         try:

@@ -76,8 +76,7 @@ class Mirrors:
         for entry in entries:
             weight = entry.weight
             if entry in self._under_gradients and weight is not None and entry not in self._lent:
-                if weight.last_upload is not None:
-                    torch.accelerator.current_stream().wait_event(weight.last_upload)
+                weight.await_uploads()
                 self._lent[entry], weight.mirror_is_lent = weight, weight.shared_mirror is not None
                 if weight.mirror_is_lent:
                     weight.mirror, weight.mirror_is_current = None, False

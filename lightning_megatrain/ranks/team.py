@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import uuid
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from ..memory import cores, cuda, timeline
 from .board import Board, RankError
+from .watchdog import Watchdog
 
 T = TypeVar("T")
 
@@ -25,7 +27,11 @@ class Team:
         self.device, self.rank, self.size = device, dist.get_rank(), dist.get_world_size()
         self._groups: dict[str, Any] = {"world": dist.new_group(backend="gloo", timeout=timeout)}
         self._board: Board | None = None
-        machines = _machines(self.gather("starts a run", _machine_of(node), world=True))
+        self._watchdog: Watchdog | None = None
+        identities, keys = zip(
+            *self.gather("starts a run", (_machine_of(node), uuid.uuid4().hex), world=True), strict=True
+        )
+        machines = _machines(identities)
         self.machines = len(machines)
         self.neighbours = next(ranks for ranks in machines if self.rank in ranks)
         """The ranks of this machine."""
@@ -44,6 +50,7 @@ class Team:
         board = Board(f"/proc/{pids[0]}/fd/{descriptors[0]}", processes, timeout.total_seconds())
         self.gather("starts a run", None)  # The leader keeps the file open until all have.
         self._board, self.cores = board, cores.share_of(wishes, self.local_rank)
+        self._watchdog = Watchdog(dist.distributed_c10d._get_default_store(), f"megatrain/{keys[0]}", board.absence)
 
     def _add_group(self, name: str, members: Sequence[list[int]], backend: str | None, timeout: timedelta) -> None:
         for ranks in members if len(members[0]) > 1 else ():
@@ -111,19 +118,22 @@ class Team:
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError) or "gloo" not in str(error).lower():
                 raise
-            known = self._board and self._board.absence()
+            known = self._watchdog and self._watchdog.failure()
             raise RankError(
                 known or "Another rank has stopped or cannot be reached. Its own log has the cause."
             ) from error
 
-    def leave(self, why: str) -> None:
-        """Waits for nobody. Any rank of this machine that waits for this one gets an error."""
-        if self._board is not None:
-            self._board.leave(why)
+    def fail(self, why: str) -> None:
+        """Waits for nobody. Any rank that waits for this one gets an error, at the latest after :meth:`close`."""
+        if self._watchdog is not None:
+            self._watchdog.close()
+            self._watchdog.report(f"Rank {self.rank} has stopped: {why}")
+            self.board.leave(why)
 
     def close(self) -> None:
-        """So does any other."""
-        self.leave("its run has ended.")
+        if self._watchdog is not None:
+            self._watchdog.close()
+            self.board.leave("its run has ended.")
         while self._groups:
             group = self._groups.popitem()[1]
             if dist.is_initialized():

@@ -45,3 +45,29 @@ def test_spare_memory_goes_to_the_bottleneck(flops, kept, resident):
     load = Workload([block] * 20, 10**6, 4, UpdateCost())
     placement = best_placement(load, Hardware(flops, 1e9, 2e9), 10**7, 0)
     assert (placement.activations.count(cost.KEEP), len(placement.resident)) == (kept, resident)
+
+
+def on_ranks(tokens, packed=None, **hardware):
+    block = BlockCost(10**6, 10**6, 10**6 * tokens, 2 * 10**6 * tokens, 10**6 * tokens, 0, 0)
+    update = UpdateCost(Work(down=4e7), Work(host=3e8), cost.LATE, reduced=4e7, packed=packed)
+    load = Workload([block] * 20, 10**6, 1, update)
+    times = cost.step_times(load, leanest(load), Hardware(**dict(flops=1e12, link=1e9, ram=1e11) | hardware))
+    return sum(times.values()), max(times, key=times.get)
+
+
+def test_devices_scale_until_they_fill_the_ram_that_they_share():
+    assert on_ranks(10**4, devices=8, fabric=1e10) == (pytest.approx(0.8), cost.COMPUTE)
+    few, many = (on_ranks(1000, devices=count, fabric=1e10, ram=2e9) for count in (2, 16))
+    assert few[1] == many[1] == cost.RAM
+    assert many[0] - few[0] == pytest.approx(14 * 3.8e7 / 2e9, rel=0.1)  # Each uploads twice; the update is the same.
+
+
+def test_without_a_fabric_gradients_are_reduced_over_the_link():
+    joined, apart = on_ranks(100, devices=4, fabric=1e11), on_ranks(100, devices=4)
+    assert apart[1] == cost.LINK and apart[0] - joined[0] == pytest.approx(0.75 * 4e7 / 1e9)
+
+
+def test_a_slow_network_sets_the_pace_and_compression_relieves_it():
+    cluster = dict(devices=2, machines=2, fabric=1e11, network=1e7)
+    native, packed = on_ranks(1000, **cluster), on_ranks(1000, packed=1e7, **cluster)
+    assert native[1] == packed[1] == cost.NETWORK and native[0] - packed[0] == pytest.approx(3e7 / 1e7)

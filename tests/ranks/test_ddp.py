@@ -92,7 +92,8 @@ class Communicates(Validated, Task):
 def test_the_start_buffers_samplers_and_collectives_are_ddps(where):
     def run(trainer, module):
         trainer.fit(module)
-        return trainer.test(module, verbose=False), trainer.predict(module), type(trainer.train_dataloader.sampler)
+        sampler = type(trainer.train_dataloader.sampler)
+        return trainer.test(module, verbose=False), trainer.predict(module), sampler
 
     ours = both_ways(Communicates, where, run=run, max_epochs=2, accumulate_grad_batches=2)
     assert ours.record["returned"][-1] is torch.utils.data.DistributedSampler

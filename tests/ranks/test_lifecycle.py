@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import crew
 import harness
@@ -234,8 +235,7 @@ def fail(how, moment, folder):
 
 @pytest.mark.parametrize(
     "world, how, moment",
-    [((1, 2), "killed", "backward"), ((2, 2), "raises", "backward"), ((2, 2), "killed", "on_before_optimizer_step")]
-    + [pytest.param((1, 2), "raises", hook, marks=pytest.mark.thorough) for hook in ("on_train_batch_end", "backward")],
+    [((1, 2), "killed", "backward"), ((2, 2), "raises", "backward"), ((2, 2), "killed", "on_before_optimizer_step")],
 )
 def test_when_a_rank_fails_the_others_stop(world, how, moment, tmp_path):
     before, ranks = set(os.listdir("/dev/shm")), crew.Crew(*world, "cpu")
@@ -247,6 +247,30 @@ def test_when_a_rank_fails_the_others_stop(world, how, moment, tmp_path):
     assert all(failure is None and message.startswith("RankError") for failure, message in outcomes), outcomes
     assert "Rank 1 has" in outcomes[0][1] and set(os.listdir("/dev/shm")) <= before
     assert torch.load(tmp_path / "on_exception.ckpt", weights_only=False)["global_step"] == 1
+
+
+def fail_before_a_collective():
+    class Waits(Task):
+        def on_train_batch_end(self, *_):
+            if self.global_rank == 1:
+                raise KeyError("out of luck")
+            dist.barrier()
+
+    with mock.patch("lightning_megatrain.ranks.watchdog._PATIENCE", 0.5):
+        return refusal(Waits)
+
+
+def test_a_rank_that_is_stuck_in_its_own_collective_exits():
+    ranks = crew.Crew(2, 1, "cpu")
+    try:
+        assert ranks.outcomes(fail_before_a_collective, {}, grace=60) == [
+            ("died", None),
+            (None, "KeyError: 'out of luck'"),
+        ]
+        ranks.processes[0].join(30)
+        assert ranks.processes[0].exitcode == 1
+    finally:
+        ranks.close()
 
 
 SCRIPT = """

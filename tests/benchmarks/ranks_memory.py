@@ -1,0 +1,107 @@
+"""Summed proportional memory (PSS) per added parameter, on one rank and on four, from two depths of one model.
+
+It is the highest of samples that are taken from the building of the model to the end of two clipped steps.
+"""
+
+import argparse
+import os
+import tempfile
+import threading
+from pathlib import Path
+
+import crew
+import harness
+import psutil
+import torch
+from torch import nn
+
+from lightning_megatrain import load_weights, save_weights
+
+# Where it runs, the precision, the preset, micro-batches, and how the model gets its weights.
+ROWS = {
+    "cpu": ("cpu", "32-true", "exact", 1, "configure_model"),
+    "cpu, loaded": ("cpu", "32-true", "exact", 1, "load_weights"),
+    "fp32": ("device", "32-true", "exact", 1, "configure_model"),
+    "mixed": ("device", "bf16-mixed", "exact", 1, "configure_model"),
+    "mixed, accumulating": ("device", "bf16-mixed", "exact", 2, "load_weights"),
+    "muon": ("device", "bf16-mixed", "muon", 1, "load_weights"),
+    "8bit": ("device", "bf16-mixed", "8bit", 1, "load_weights"),
+    "lean": ("device", "bf16-mixed", "lean", 1, "load_weights"),
+}
+SHAPE = 1024, 8, 20
+LIMIT = 1.15
+
+
+class Built(harness.Task):
+    def __init__(self, width, depth, count, folder):
+        super().__init__(nn.Identity(), [torch.randn(2, width)] * count)
+        self.shape, self.folder = dict(width=width, depth=depth), folder
+
+    def configure_model(self):
+        with torch.device("meta" if self.folder else "cpu"):
+            self.net = harness.stack(**self.shape)
+        if self.folder:
+            load_weights(self.net, self.folder)
+
+    def configure_optimizers(self):
+        """Under `optimizer: muon`, one Newton-Schulz iteration takes the memory of five."""
+        return torch.optim.AdamW([{"params": self.parameters(), "ns_steps": 1}])
+
+
+def train(row, width, depth, folder):
+    where, precision, preset, accumulate, _ = ROWS[row]
+    options = dict(precision=precision, accumulate_grad_batches=accumulate, gradient_clip_val=0.01)
+    trainer = harness.make_trainer(True, where, dict(preset=preset), use_distributed_sampler=False, **options)
+    trainer.fit(module := Built(width, depth, 2 * accumulate, folder))
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def proportional_bytes(processes):
+    """The lower of two passes, since a page that is mapped during one counts twice."""
+    return min(sum(process.memory_full_info().pss for process in processes) for _ in range(2))
+
+
+def peak(row, ranks, width, depth):
+    where, how = ROWS[row][0], ROWS[row][-1]
+    team, samples, stop = crew.Crew(1, ranks, harness.device(where).type), [], threading.Event()
+    processes = [psutil.Process(process.pid) for process in team.processes]
+
+    def sample():
+        while not stop.wait(0.02):
+            samples.append(proportional_bytes(processes))
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch) if how == "load_weights" else None
+        if folder:
+            save_weights(harness.stack(width=width, depth=depth), folder)
+        try:
+            team.outcomes(train, dict(row=row, width=16, depth=2, folder=None))  # Loads the kernels.
+            base, sampler = proportional_bytes(processes), threading.Thread(target=sample)
+            sampler.start()
+            (failure, count), *_ = team.outcomes(train, dict(row=row, width=width, depth=depth, folder=folder))
+            stop.set()
+            sampler.join()
+        finally:
+            team.close()
+    assert failure is None, failure
+    return count, max(samples) - base
+
+
+def growth(row, ranks, shape=SHAPE):
+    (few, low), (many, high) = (peak(row, ranks, shape[0], depth) for depth in shape[1:])
+    return (high - low) / (many - few)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", nargs="+", default=list(ROWS), choices=ROWS)
+    arguments = parser.parse_args()
+    # Simulated device memory comes from the heap, where glibc would keep the holes that it leaves.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
+    harness.use_device("sim")
+    missed = []
+    for row in arguments.rows:
+        one, four = growth(row, 1), growth(row, 4)
+        print(f"{row}: one rank {one:.2f}, four ranks {four:.2f}, ratio {four / one:.3f}", flush=True)
+        missed += [row] * (four > LIMIT * one)
+    assert not missed, missed
