@@ -3,14 +3,8 @@
 import argparse
 import dataclasses
 import json
-import logging
-import multiprocessing
-import os
-import traceback
-import warnings
+import sys
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +20,8 @@ from .bench_table import ROWS, print_report
 from .contenders import CONTENDERS
 from .kernel_bench import time_kernels
 from .llama import Shape
-from .measure import OUT_OF_DEVICE_MEMORY, adamw_settings, measure
+from .measure import adamw_settings, combine, measure, measure_rank
+from .processes import OUT_OF_DEVICE_MEMORY, cores, run_alone, run_ranks
 
 CHOICES = (*CONTENDERS, "host_kernel")
 _LARGEST_KERNEL_TEST = 2**26
@@ -36,6 +31,7 @@ def bench(arguments: argparse.Namespace) -> int:
     # Bad settings are refused before anything is started.
     lossy = is_lossy(resolve_config("exact", arguments.config, {"device_memory": arguments.device_memory}))
     device, precision = resolve(arguments.accelerator, arguments.precision or fastest_precision(arguments.accelerator))
+    _check_devices(arguments.devices, arguments.accelerator, precision, device)
     if arguments.device_memory is not None and shares_host_memory(device):
         raise ValueError(f"--device-memory needs a device with its own memory, and {device.type} has none.")
     flags = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Setup)}
@@ -63,14 +59,34 @@ def bench(arguments: argparse.Namespace) -> int:
     return int("error" in report.get("megatrain", {}) or bool(report["agreement"]["disagree"]))
 
 
+def _check_devices(count: int, accelerator: str, precision: str, device: torch.device) -> None:
+    if count < 1:
+        raise ValueError("--devices must be at least 1.")
+    if count == 1:
+        return
+    if sys.platform != "linux":
+        raise ValueError("--devices above 1 needs Linux, which includes WSL2.")
+    if device.type in ("cpu", "cuda"):
+        present, kind = (cores(), "CPU core") if device.type == "cpu" else (torch.accelerator.device_count(), "GPU")
+        if count > present:
+            raise ValueError(f"Cannot use --devices {count}: this machine has {present} {kind}{'s' * (present > 1)}.")
+    resolve(accelerator, precision, count)  # Any other accelerator refuses for itself.
+
+
 def _run(name: str, shape: Shape, setup: Setup, device: torch.device) -> dict[str, Any]:
     """Checkpointing costs a peer time, so it gets it only if it does not fit without. Megatrain plans its own."""
     if reason := CONTENDERS[name].obstacle(device, setup.precision):
         return {"skipped": reason}
-    doing = f"Training with {CONTENDERS[name].label}"
-    result = _apart(doing, measure, name, shape, setup, False)
+
+    def attempt(checkpointing: bool) -> dict[str, Any]:
+        doing = f"Training with {CONTENDERS[name].label}" + " and activation checkpointing" * checkpointing
+        if setup.devices > 1:
+            return _on_ranks(doing, name, shape, setup, checkpointing)
+        return _apart(doing, measure, name, shape, setup, checkpointing)
+
+    result = attempt(False)
     if result.get("error") == OUT_OF_DEVICE_MEMORY and name != "megatrain":
-        return _apart(f"{doing} and activation checkpointing", measure, name, shape, setup, True)
+        return attempt(True)
     return result
 
 
@@ -96,19 +112,11 @@ def _save(report: dict[str, Any], path: str | None) -> None:
 
 
 def _apart(doing: str, function: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
-    context = multiprocessing.get_context("spawn")
-    with Console(stderr=True).status(doing), ProcessPoolExecutor(1, mp_context=context) as process:
-        try:
-            return process.submit(_in_child, function, *arguments).result()
-        except BrokenProcessPool:
-            return {"error": "the process died, most likely for lack of RAM"}
+    with Console(stderr=True).status(doing):
+        return run_alone(function, *arguments)
 
 
-def _in_child(function: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
-    os.dup2(2, 1)  # DeepSpeed and its compiler print, and standard output is for the report.
-    logging.disable(logging.INFO)
-    warnings.simplefilter("ignore")
-    try:
-        return function(*arguments)
-    except Exception as error:
-        return {"error": f"{type(error).__name__}: {error}".splitlines()[0], "traceback": traceback.format_exc()}
+def _on_ranks(doing: str, name: str, shape: Shape, setup: Setup, checkpointing: bool) -> dict[str, Any]:
+    with Console(stderr=True).status(doing):
+        results = run_ranks(setup.devices, measure_rank, name, shape, setup, checkpointing)
+    return results[0] if "error" in results[0] else combine(results)

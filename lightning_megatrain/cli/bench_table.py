@@ -15,6 +15,10 @@ ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "host_bytes_per_parameter": ("host bytes per parameter", "{:.1f}".format),
     "last_loss": ("last loss", "{:.4f}".format),
 }
+_OVER_RANKS = (
+    "tokens/s is for all devices, peak device memory is the largest of any, and the loss is their mean. Host bytes are "
+    "the ranks' summed proportional memory (PSS) at the end of the last step, not a peak."
+)
 
 
 def print_report(report: dict[str, Any]) -> None:
@@ -23,6 +27,8 @@ def print_report(report: dict[str, Any]) -> None:
     if runs:
         console.print(_heading(report, runs), soft_wrap=True)
         console.print(_table(report, runs))
+        if report["devices"] > 1:
+            console.print(_OVER_RANKS, soft_wrap=True)
     for line in (*_absences(report), *_agreement(report), *_kernel(report.get("host_kernel", {}))):
         console.print(line, soft_wrap=True)
 
@@ -31,10 +37,11 @@ def _heading(report: dict[str, Any], runs: dict[str, Any]) -> str:
     device = next((run["device"] for run in runs.values() if "device" in run), report["accelerator"])
     micro_batches = f"{report['accumulate']} x " if report["accumulate"] > 1 else ""
     cap = f" capped at {format_size(report['device_memory'])}" if report["device_memory"] else ""
+    each, several = (" on each device", f"{report['devices']} x ") if report["devices"] > 1 else ("", "")
     return (
         f"{format_count(report['parameters'])} parameters ({report['depth']} layers of width {report['width']}), "
-        f"{micro_batches}{report['batch_size']} x {report['length']} tokens a step, {report['precision']}, "
-        f"measured on {device}{cap}"
+        f"{micro_batches}{report['batch_size']} x {report['length']} tokens a step{each}, {report['precision']}, "
+        f"measured on {several}{device}{cap}"
     )
 
 

@@ -19,6 +19,8 @@ class Contender:
     obstacle: Callable[[torch.device, str], str | None] = lambda device, precision: None
     """Why it cannot run, if it cannot."""
     distributed: bool = False
+    shares_weights: bool = False
+    """Whether the other ranks take rank 0's weights in place of their own."""
 
     def environment(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
         return process_group.one_rank(device) if self.distributed else contextlib.nullcontext()
@@ -31,7 +33,7 @@ def _train_plain(model: Llama, job: Job) -> None:
 
 
 CONTENDERS = {
-    "megatrain": Contender("megatrain", train_streamed),
+    "megatrain": Contender("megatrain", train_streamed, shares_weights=True),
     "plain": Contender("plain Lightning", _train_plain),
     "fsdp2": Contender("FSDP2 offload", fsdp2.train, process_group.obstacle, distributed=True),
     "deepspeed": Contender("ZeRO-3 offload", zero3.train, zero3.obstacle, distributed=True),

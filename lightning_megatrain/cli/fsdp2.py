@@ -20,11 +20,12 @@ def train(model: Llama, job: Job) -> None:
     for count, tokens in enumerate(job.batches, 1):
         loss = model(tokens.to(job.device, non_blocking=True)) / job.setup.accumulate
         (loss * scaler.scale(torch.ones(()))).backward()
-        if count % job.setup.accumulate == 0:
+        if ends_step := count % job.setup.accumulate == 0:
             scaler.step(optimizer)
             scaler.update()
+        job.record(loss)  # While the gradients exist, as under Lightning, so that a sample of memory has them.
+        if ends_step:
             optimizer.zero_grad()
-        job.record(loss)
 
 
 def _shard(model: Llama, job: Job) -> None:
@@ -33,7 +34,7 @@ def _shard(model: Llama, job: Job) -> None:
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
     options: dict[str, Any] = {
-        "mesh": init_device_mesh(job.device.type, (1,)),
+        "mesh": init_device_mesh(job.device.type, (job.setup.devices,)),
         "mp_policy": MixedPrecisionPolicy(PARAMETER_DTYPES[job.setup.precision], cast_forward_inputs=False),
         "offload_policy": CPUOffloadPolicy(pin_memory=job.device.type != "cpu"),
     }

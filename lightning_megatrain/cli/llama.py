@@ -92,11 +92,16 @@ class Llama(nn.Module):
         return F.cross_entropy(self.head(self.norm(x)).flatten(0, 1).float(), tokens[:, 1:].flatten())
 
 
-def seeded_llama(shape: Shape) -> Llama:
-    """The same weights in every process. They are exact in bf16, as DeepSpeed makes its master from a 16-bit copy."""
+def empty_llama(shape: Shape) -> Llama:
+    """Its weights take no RAM until they are written."""
     with torch.device("meta"):
         model = Llama(shape)
-    model.to_empty(device="cpu")
+    return model.to_empty(device="cpu")
+
+
+def seeded_llama(shape: Shape) -> Llama:
+    """The same weights in every process. They are exact in bf16, as DeepSpeed makes its master from a 16-bit copy."""
+    model = empty_llama(shape)
 
     def fill(seed: int, weight: Tensor) -> None:
         if weight.ndim == 1:

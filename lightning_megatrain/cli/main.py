@@ -55,11 +55,12 @@ def _parser() -> argparse.ArgumentParser:
     command.set_defaults(run=bench)
     add = command.add_argument
     add("--params", type=_model, default="100M", help="the model's size, such as 7B, or llama3-8b (default: 100M)")
-    add("--batch-size", type=_count, default=2, help="sequences in a micro-batch (default: 2)")
+    add("--batch-size", type=_count, default=2, help="sequences in a micro-batch, on each device (default: 2)")
     add("--accumulate", type=_count, default=1, metavar="N", help="micro-batches in a step (default: 1)")
     add("--length", type=_count, default=256, help="tokens in a sequence (default: 256)")
     add("--steps", type=_count, default=5, help="timed steps, after two to warm up (default: 5)")
     add("--accelerator", default="auto", help="a Lightning accelerator's name or class path (default: auto)")
+    add("--devices", type=int, default=1, metavar="N", help="train data-parallel on N devices, on Linux (default: 1)")
     add("--precision", help="as for the Trainer (default: the fastest that the device has)")
     add("--config", metavar="FILE", help="a YAML file of megatrain settings")
     add("--device-memory", type=_size, metavar="SIZE", help="cap every contender's device memory, such as 24GB")

@@ -1,4 +1,4 @@
-"""The process group of one rank that FSDP2 and DeepSpeed need. It listens on loopback only."""
+"""The process group that several ranks need, and FSDP2 and DeepSpeed even on one. It listens on loopback only."""
 
 import contextlib
 import os
@@ -26,15 +26,23 @@ def obstacle(device: torch.device, precision: str) -> str | None:
 
 @contextlib.contextmanager
 def one_rank(device: torch.device) -> Iterator[None]:
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, NCCL_IB_DISABLE="1")
     os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK=str(device.index or 0))
-    if device.type != "cpu":
-        torch.accelerator.set_device_index(device)
-    backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
     with tempfile.TemporaryDirectory() as folder:
-        dist.init_process_group(backend, store=dist.FileStore(os.path.join(folder, "store"), 1), rank=0, world_size=1)
+        join(device, folder, rank=0, size=1, with_host=True)
         try:
             yield
         finally:
             dist.destroy_process_group()
+
+
+def join(device: torch.device, folder: str, rank: int, size: int, with_host: bool) -> None:
+    """The ranks find each other through ``folder``. Peers that offload exchange host tensors too."""
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, NCCL_IB_DISABLE="1")
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device)
+    backend = dist.Backend.default_device_backend_map.get(device.type, "gloo")
+    if with_host and device.type != "cpu":
+        backend = f"cpu:gloo,{device.type}:{backend}"
+    store = dist.FileStore(os.path.join(folder, "store"), size)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)

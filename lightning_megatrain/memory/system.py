@@ -4,6 +4,7 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import psutil
 
@@ -28,6 +29,12 @@ def _malloc_trim() -> Callable[[int], int] | None:
 
 def resident_bytes() -> int:
     return psutil.Process().memory_info().rss
+
+
+def proportional_bytes() -> int:
+    """Linux only. A shared page is split between its processes, so that their sum counts it once."""
+    memory: Any = psutil.Process().memory_full_info()
+    return memory.pss
 
 
 def peak_resident_bytes() -> int:

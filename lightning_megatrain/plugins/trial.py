@@ -10,7 +10,8 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
@@ -28,6 +29,7 @@ class Setup:
     accumulate: int = 1
     device_memory: int | None = None
     trace: str | None = None
+    devices: int = 1
 
 
 @dataclass(frozen=True)
@@ -56,11 +58,19 @@ class _Task(pl.LightningModule):
         return torch.optim.AdamW(self.parameters(), **self._job.adamw, fused=self._fused)
 
 
-def _trainer(accelerator: str, precision: str, strategy: Any, accumulate: int = 1) -> pl.Trainer:
+class _DDP(DDPStrategy):
+    def determine_ddp_device_ids(self) -> list[int] | None:
+        """Given any, Lightning makes a CUDA stream, whatever the device is."""
+        return super().determine_ddp_device_ids() if self.root_device.type == "cuda" else None
+
+
+def _trainer(accelerator: str, precision: str, strategy: Any, devices: int, accumulate: int = 1) -> pl.Trainer:
     return pl.Trainer(
         accelerator=pkgutil.resolve_name(accelerator)() if "." in accelerator else accelerator,
         strategy=strategy,
-        devices=1,
+        devices=devices,
+        plugins=[LightningEnvironment()] if devices > 1 else None,  # The ranks are ours, also inside a cluster's job.
+        use_distributed_sampler=False,
         precision=precision,  # type: ignore[arg-type]
         accumulate_grad_batches=accumulate,
         max_epochs=1,
@@ -68,14 +78,16 @@ def _trainer(accelerator: str, precision: str, strategy: Any, accumulate: int = 
     )
 
 
-def resolve(accelerator: str, precision: str) -> tuple[torch.device, str]:
-    """The device that Lightning chooses, and its full name for the precision."""
+def resolve(accelerator: str, precision: str, devices: int = 1) -> tuple[torch.device, str]:
+    """The device that Lightning chooses for this process, and its full name for the precision."""
     disabled = logging.root.manager.disable
     logging.disable(logging.INFO)
     try:
         with warnings.catch_warnings(action="ignore"):
-            trainer = _trainer(accelerator, precision, MegaTrainStrategy(config={}))
+            trainer = _trainer(accelerator, precision, MegaTrainStrategy(config={}), devices)
     except (MisconfigurationException, AttributeError, TypeError) as error:
+        if devices > 1:
+            raise ValueError(f"Cannot use --devices {devices}: {' '.join(str(error).split())}") from None
         raise ValueError(f"Cannot use --accelerator {accelerator}: {error}") from None
     finally:
         logging.disable(disabled)
@@ -88,10 +100,11 @@ def train_streamed(model: nn.Module, job: Job) -> None:
 
 
 def train_plain(model: nn.Module, job: Job) -> None:
-    _fit(_Task(model, job, fused=job.device.type in ("cpu", "cuda", "mps")), job, SingleDeviceStrategy(job.device))
+    strategy = _DDP() if job.setup.devices > 1 else SingleDeviceStrategy(job.device)
+    _fit(_Task(model, job, fused=job.device.type in ("cpu", "cuda", "mps")), job, strategy)
 
 
 def _fit(task: _Task, job: Job, strategy: Any) -> None:
     batches: Any = job.batches
-    trainer = _trainer(job.setup.accelerator, job.setup.precision, strategy, job.setup.accumulate)
+    trainer = _trainer(job.setup.accelerator, job.setup.precision, strategy, job.setup.devices, job.setup.accumulate)
     trainer.fit(task, DataLoader(batches, batch_size=None))

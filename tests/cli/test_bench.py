@@ -44,6 +44,7 @@ def test_bench_reports_both_runs_and_their_ratios(capsys, monkeypatch):
     assert report["host_kernel"]["ratio"] > 0
     assert len(ours["losses"]) == 3 and len(ours["step_seconds"]) == 1
     assert ours["tokens_per_second"] == 2 * 2 * 16 / ours["step_seconds"][0]
+    assert report["devices"] == 1
     assert kind != "sim" or "not sim" in report["fsdp2"]["skipped"]
 
     report["plain"], report["ratios"] = {"error": "out of device memory"}, dict.fromkeys(report["ratios"])
