@@ -50,7 +50,13 @@ class Means:
     def make_private(self, entry: Entry) -> None:
         """This rank alone is about to add to ``.grad``."""
         if (shown := entry.parameter.grad) is not None and is_shared(shown):
-            entry.parameter.grad = shown.clone()
+            shown.data = shown.data.clone()
+
+    def show_in(self, entry: Entry, earlier: Tensor | None) -> None:
+        """Make an earlier ``.grad``, which user code may hold, the object that shows the buffer."""
+        if earlier is not None and earlier.layout is torch.strided and not earlier.requires_grad and _is_shown(entry):
+            earlier.data = entry.parameter.grad.data  # type: ignore[union-attr]
+            entry.parameter.grad = self._commons.classes.disguise(earlier)
 
     def deliver(self, entries: Sequence[Entry], results: Mapping[Entry, Tensor]) -> None:
         self.reserve([entry for entry in entries if not entry.is_replicated])

@@ -90,14 +90,19 @@ class Reducer:
         indices = np.flatnonzero(self._team.maximum("reduces gradients", flags, world=True))
         if not len(indices):
             return
+        strays = {}
+        for entry in (self._roster.entries[index] for index in indices):
+            self._means.make_private(entry)
+            strays[entry], entry.parameter.grad = entry.parameter.grad, None
         fold, self.fold = self.fold, None
         try:
             self._begin(ask_autograd=False)
             self._expected[indices] = True
-            for entry in (self._roster.entries[index] for index in indices):
-                gradient, entry.parameter.grad = entry.parameter.grad, None
-                self._take(entry, None if gradient is None else gradient.clone())
+            for entry, gradient in strays.items():
+                self._take(entry, gradient)
             self._end()
+            for entry, gradient in strays.items():
+                self._means.show_in(entry, gradient)
         finally:
             self.fold = fold
             self._reset()

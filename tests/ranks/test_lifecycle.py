@@ -65,7 +65,8 @@ class BuiltLate(Task):
         self.keeps = keeps
 
     def configure_model(self):
-        self.net = wide()
+        with torch.device("cpu"):  # DDP would draw on the device.
+            self.net = wide()
         nn.init.trunc_normal_(self.net[0].up.weight, std=0.05)
         self.teacher = copy.deepcopy(self.net).requires_grad_(False)
         self.register_buffer("scale", self.net[1].up.weight.detach().abs().mean())
@@ -230,7 +231,7 @@ def fail(how, moment, folder):
             return self.net[1:](x)
 
     setattr(Fails, moment if moment != "backward" else "unused", strike)
-    return refusal(Fails, callbacks=[OnExceptionCheckpoint(folder)])
+    return refusal(Fails, callbacks=[OnExceptionCheckpoint(folder)], enable_checkpointing=True, default_root_dir=folder)
 
 
 @pytest.mark.parametrize(
