@@ -22,7 +22,7 @@ from .roster import Entry, Roster
 from .team import Team
 
 _LARGEST_ROUND = 2**25
-"""Bytes, where nothing streams. Elsewhere a round is a window."""
+"""Bytes. Where nothing streams a round is one matrix, since each rank holds a few in RAM. Elsewhere it is a window."""
 
 Fold = Callable[[list[Entry], list[Entry], Mapping[Entry, Tensor]], list[Entry]]
 """Is given a flight's entries, those of them that are whole, and this rank's results. Returns those that it took."""
@@ -112,8 +112,8 @@ class Reducer:
         self._arrivals, self._expected = np.zeros(len(self._roster), np.int32), np.zeros(len(self._roster), bool)
         for entry, (node, _) in self._hooks.items() if ask_autograd else ():
             self._expected[entry.index] = entry.parameter.requires_grad and _will_run(node)
-        trainable = sum(entry.parameter.nbytes for entry in self._roster if entry.parameter.requires_grad)
-        self._round_size = self._engine.window or min(trainable // 8, _LARGEST_ROUND)
+        largest = max((entry.parameter.nbytes for entry in self._roster if entry.parameter.requires_grad), default=1)
+        self._round_size = self._engine.window or min(largest, _LARGEST_ROUND)
         self._means.begin()
 
     def _reset(self) -> None:

@@ -98,6 +98,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     # Simulated device memory comes from the heap, where glibc would keep the holes that it leaves.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
+    os.environ["PYTHONWARNINGS"] = "ignore"
     harness.use_device("sim")
     missed = []
     for row in arguments.rows:
