@@ -52,6 +52,8 @@ class Engine:
         """Is told of each gradient just before it starts on its way to the host."""
         self.divert: Callable[[Weight, Tensor], bool] | None = None
         """Comes before both, and says whether it took the gradient."""
+        self.custom_functions = 0
+        """How often an autograd function of the user's has run."""
         self.is_open = self.takes_gradients = True
         self._exit, unified = contextlib.ExitStack(), cuda.shares_host_memory(device)
         self.workers = self._exit.enter_context(contextlib.closing(Workers(None if unified else device, cores)))
@@ -222,6 +224,7 @@ class Engine:
         return DeferringHead() if defers else contextlib.nullcontext()
 
     def _notice_function(self, function: type) -> None:
+        self.custom_functions += not function.__module__.startswith(__package__)
         if self._activations.block is not None:
             self._activations.block.functions.add(function)
 

@@ -29,7 +29,7 @@ class Hardware:
     """In each machine. They share its RAM, and divide its update."""
     machines: int = 1
     fabric: float | None = None
-    """Bytes each way between a machine's devices, as over NVLink. Without it, they reach each other through the host."""
+    """Bytes each way between a machine's devices, as over NVLink. Without it, they go through the host."""
     network: float = math.inf
     """Bytes each way, for each machine."""
 

@@ -16,7 +16,6 @@ from ..ranks.team import Team
 from .shared_run import SharedRun
 
 _Base: Any = Any if TYPE_CHECKING else object
-_SIGNAL_CHECK = "_broadcast_sigterm_tensor"
 
 
 class _Parallel(_Base):
@@ -77,30 +76,21 @@ class _Parallel(_Base):
         cast = torch.float16 if self.precision_plugin.precision == "16-mixed" else torch.bfloat16
         return SharedRun(self.model, self._team, self.config, cast, **options)
 
-    def on_train_start(self) -> None:
-        """Lightning starts each batch with a collective of its own, in which a rank would wait for a failed one."""
-        super().on_train_start()
-        loop = self.lightning_module.trainer.fit_loop.epoch_loop
-        if hasattr(loop, _SIGNAL_CHECK):
-            vars(loop)[_SIGNAL_CHECK] = functools.partial(self._check_signals, loop)
-
-    def _check_signals(self, loop: Any) -> None:
-        self._meets("starts a batch")
-        getattr(type(loop), _SIGNAL_CHECK)(loop)
-
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
         if self._run is not None:
             with contextlib.suppress(Exception):  # Jobs that have started end, so that the others find whole weights.
                 self._run.updater.finish_own()
         if self._team is not None:
+            if (failure := self._team.failure()) and failure not in str(exception):
+                exception.add_note(f"megatrain: {failure}")
             self._team.fail(f"{type(exception).__name__}: {exception}")
 
     def teardown(self) -> None:
         try:
             if self._team is not None and not self._has_failed():
                 self._finish_update()
-                self._team.meet("ends its run")
+                self._team.finish()
         finally:
             super().teardown()
 
@@ -111,6 +101,12 @@ class _Parallel(_Base):
             team, self._team = self._team, None
             if team is not None:
                 team.close()
+                if self._has_failed() and self._saves_on_exception() and team.neighbours[0] == 0:
+                    team.board.await_leader()  # A launcher kills rank 0 soon after any other has exited.
+
+    def _saves_on_exception(self) -> bool:
+        kind, callbacks = self._namespace.callbacks.OnExceptionCheckpoint, self.lightning_module.trainer.callbacks
+        return any(isinstance(each, kind) or getattr(each, "save_on_exception", False) for each in callbacks)
 
     def _has_failed(self) -> bool:
         trainer = self.lightning_module and self.lightning_module._trainer
@@ -126,6 +122,11 @@ class _Parallel(_Base):
         module = self.lightning_module
         self._before_forward(module.automatic_optimization and not module.trainer.fit_loop._should_accumulate())
         return super().training_step(*args, **kwargs)
+
+    def _before_fetch(self) -> None:
+        """Lightning starts each batch with a collective of its own, in which a rank would wait for a failed one."""
+        super()._before_fetch()
+        self._meets("starts a batch")
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(batch, batch_idx)

@@ -3,7 +3,7 @@
 import mmap
 import warnings
 from collections.abc import Callable, Collection, Iterable
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
@@ -53,6 +53,7 @@ class Run:
         self._module, self._device, self._config = module, device, config
         self._mixed, self._training = mixed, training
         self._disk: Disk | None = None
+        self.exit = ExitStack()
         self._streams = not cuda.shares_host_memory(device)
         self._blocks, self._plan = self._make_plan()
         self.formats = Formats(module, config, training, thawed)
@@ -152,7 +153,7 @@ class Run:
         self.engine.move_in()
 
     def close(self) -> None:
-        with closing(DeferredInterrupt()) as interrupt, closing(self.engine):
+        with closing(DeferredInterrupt()) as interrupt, closing(self.engine), self.exit:
             interrupt.defer()  # The last update may still be running.
             self.formats.allow_rounding(False)
             self.formats.notice_thawing()

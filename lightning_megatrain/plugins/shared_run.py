@@ -10,8 +10,10 @@ from torch.optim import Optimizer
 
 from ..config import MegaTrainConfig
 from ..engine.engine import Engine
+from ..engine.sizing import block_size
 from ..memory.codecs import BY_SETTING
 from ..planning.host import HostPlan, HostSize, plan_host
+from ..planning.plan import BlockSize
 from ..ranks.buffers import Buffers
 from ..ranks.team import Team
 from ..ranks.updater import SplitUpdater, is_split
@@ -35,6 +37,12 @@ class SharedRun(Run):
         if engine.governor is not None:
             engine.governor.devices = self._neighbours
         return engine, SplitUpdater(engine, self._config, self.formats, self.team)
+
+    def _size(self, name: str, kind: str, module: nn.Module) -> BlockSize:
+        """Gradients are widened to be reduced."""
+        size = super()._size(name, kind, module)
+        widened = block_size(name, kind, module, mixed=False, training=self._training).gradients
+        return replace(size, gradients=size.gradients + widened)
 
     def attach(self) -> None:
         self.engine.attach(self._module, self._blocks, lambda _: True)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
@@ -27,6 +28,7 @@ from ..optim.fold import Window
 from ..optim.muon_adam import turn_into_muon
 from . import checkpoints, refusals, watchers
 from .checkpoint_io import StreamingCheckpointIO
+from .loops import preceded
 from .parallel import become_parallel
 from .precision import on_host
 from .run import Run
@@ -219,6 +221,15 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
         if self._run is not None:
             self._run.updater.let_interrupt_through()
 
+    def on_train_start(self) -> None:
+        loop = self.lightning_module.trainer.fit_loop.epoch_loop
+        if self._run is not None:
+            self._run.exit.enter_context(preceded(loop, "advance", self._before_fetch))
+
+    def _before_fetch(self) -> None:
+        """Ctrl-C has ended the DataLoader's workers too, so the fetch would fail with an error of its own."""
+        self._let_interrupt_through()
+
     def on_train_end(self) -> None:
         self._let_interrupt_through()
 
@@ -350,6 +361,7 @@ class MegaTrainStrategy(_MegaTrain, SingleDeviceStrategy):
     Args:
         preset: A named group of settings: ``"exact"``, ``"8bit"``, ``"muon"`` or ``"lean"``.
         config: A YAML file, a mapping or a :class:`MegaTrainConfig`.
+        timeout: How long a rank waits for the others. By default DDP's 30 minutes.
     """
 
     _namespace = pl
@@ -372,9 +384,14 @@ class MegaTrainStrategy(_MegaTrain, SingleDeviceStrategy):
         link: str | None = None,
         compile: bool | None = None,
         disk: str | os.PathLike[str] | None = None,
+        timeout: timedelta | None = None,
         **unknown: Any,
     ) -> None:
         super().__init__()
+        if timeout is not None:
+            if not isinstance(timeout, timedelta) or timeout <= timedelta():
+                raise ValueError(f"timeout must be a positive datetime.timedelta, but got {timeout!r}.")
+            self._timeout = timeout
         settings = {
             "device_memory": device_memory,
             "host_memory": host_memory,

@@ -15,6 +15,7 @@ from ..memory.shared import File
 
 MOST_PARAMETERS = 2**20
 _TEXT = 240
+_FAILED, _ENDED = 1, 2
 _ROW = np.dtype([("meetings", "i8"), ("has_left", "i8"), ("tags", "u4", 2), ("texts", f"S{_TEXT}", 2), ("why", "S512")])
 _LONGEST_NAP, _CHECK_EVERY = 5e-4, 0.2
 """Seconds."""
@@ -69,20 +70,30 @@ class Board:
                 start = checked = time.monotonic()
                 while late := missing():
                     if (now := time.monotonic()) - checked > _CHECK_EVERY:
-                        checked, gone = now, self.absence(late)
+                        checked, gone = now, self._absence(late)
                         if gone and missing() == late:
                             raise RankError(gone)
                         if now - start > self._timeout:
                             raise RankError(
                                 f"This rank {doing}, and rank {self._ranks[late[0]]} has not come in "
-                                f"{self._timeout:.0f} seconds. Every rank must run the same number of steps."
+                                f"{self._timeout:.0f} seconds. Every rank must take the same steps, and run the "
+                                "same collectives."
                             )
                     time.sleep(min((now - start) / 8, _LONGEST_NAP))
         _fence()
 
-    def absence(self, among: Sequence[int] | None = None) -> str | None:
+    def failure(self) -> str | None:
+        return self._absence(np.flatnonzero(self._rows["has_left"] != _ENDED).tolist())
+
+    def await_leader(self) -> None:
+        """Until it has left or died, but no longer than the timeout."""
+        deadline = time.monotonic() + self._timeout
+        while not self._absence([0]) and time.monotonic() < deadline:
+            time.sleep(_CHECK_EVERY / 4)
+
+    def _absence(self, among: Sequence[int]) -> str | None:
         """Why one of these local ranks will never come, if so."""
-        for index in range(len(self._ranks)) if among is None else among:
+        for index in among:
             row, process = self._rows[index], self._processes[index]
             if row["has_left"]:
                 return f"Rank {self._ranks[index]} has stopped: {row['why'].decode(errors='replace')}"
@@ -90,11 +101,12 @@ class Board:
                 return f"Rank {self._ranks[index]} has died. If it left no message, the system may have run out of RAM."
         return None
 
-    def leave(self, why: str) -> None:
+    def leave(self, why: str | None) -> None:
+        """Without a reason, its run has simply ended."""
         if not self._own["has_left"]:
-            self._own["why"] = why.encode()
+            self._own["why"] = (why or "its run has ended.").encode(errors="replace")
             _fence()
-            self._own["has_left"] = 1
+            self._own["has_left"] = _FAILED if why else _ENDED
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -6,7 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..engine.host_tensor import HostTensor
 from ..engine.modes import as_host
+from ..engine.packed import is_shared
 from .team import Team
 
 _BUCKET = 2**26
@@ -26,25 +28,33 @@ class Buffers:
         if buffers := [buffer for _, buffer in self.named()]:
             self._team.meet("receives buffers")
             with self._team.exchanging():
-                broadcast(buffers)
+                broadcast(buffers, self._team.device)
 
 
-def broadcast(tensors: Sequence[Tensor]) -> None:
+def broadcast(tensors: Sequence[Tensor], device: torch.device) -> None:
     """From rank 0, as bytes and in a few large pieces. No version changes, since a backward may be pending."""
     bucket: list[Tensor] = []
+    for tensor in tensors:
+        if isinstance(tensor, HostTensor):
+            tensor._classes.prepare(tensor)
     with as_host():
-        filled = [tensor.data for tensor in tensors if tensor.numel() and tensor.layout is torch.strided]
+        filled = [tensor.data for tensor in tensors if tensor.numel() and _is_own(tensor)]
         for tensor in sorted(filled, key=lambda tensor: -tensor.itemsize):  # Which aligns each of them.
             if bucket and (sum(each.nbytes for each in bucket) > _BUCKET or tensor.device != bucket[0].device):
-                _send(bucket)
+                _send(bucket, device)
                 bucket = []
             bucket.append(tensor)
         if bucket:
-            _send(bucket)
+            _send(bucket, device)
 
 
-def _send(tensors: list[Tensor]) -> None:
-    whole = torch.cat([tensor.contiguous().view(-1).view(torch.uint8) for tensor in tensors])
+def _is_own(tensor: Tensor) -> bool:
+    """A buffer may be a view of a shared weight."""
+    return tensor.layout is torch.strided and not is_shared(tensor)
+
+
+def _send(tensors: list[Tensor], device: torch.device) -> None:
+    whole = torch.cat([tensor.contiguous().view(-1).view(torch.uint8) for tensor in tensors]).to(device)
     dist.broadcast(whole, 0)
     if dist.get_rank() != 0:
         for tensor, part in zip(tensors, whole.split([tensor.nbytes for tensor in tensors]), strict=True):

@@ -57,7 +57,7 @@ class Parameters:
     def share(self, entries: Sequence[Entry], changes: Sequence[tuple[Tensor, Codec | None]] = ()) -> None:
         """``changes`` are the formats to convert to, which only rank 0 has to."""
         wanted = {id(parameter): (parameter, codec) for parameter, codec in changes}
-        broadcast([entry.parameter for entry in entries if entry.is_replicated])
+        broadcast([entry.parameter for entry in entries if entry.is_replicated], self._team.device)
         for batch in _batches([entry for entry in entries if not entry.is_replicated]):
             if self._team.rank == 0:
                 self._engine.repack([wanted[id(entry.parameter)] for entry in batch if id(entry.parameter) in wanted])

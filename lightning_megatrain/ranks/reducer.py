@@ -37,11 +37,15 @@ class Reducer:
         self._strays: set[Entry] = set()
         """Those whose ``.grad`` a backward of this rank alone has added to."""
         self._is_running = False
+        self.may_communicate = False
+        """Whether the next backward may run collectives of the user's."""
+        self._stream: torch.Stream | None = None
+        self._pace = rounds.Pace(1)
         self._flights: deque[tuple[Flight, list[Entry]]] = deque()
         self._held: dict[int, Tensor] = {}
         self._sparse: dict[int, Tensor] = {}
         self._arrivals = self._expected = np.zeros(0, np.int32)
-        self._count = self._fresh = self._round_size = 0
+        self._count = 0
         engine.divert, engine.takes_gradients = self._from_engine, False
 
     def listen(self) -> None:
@@ -72,6 +76,7 @@ class Reducer:
                 torch.autograd.Variable._execution_engine.queue_callback(self._end)
 
         self.listen()
+        self._stream = None if self._engine.weights is None else torch.accelerator.current_stream()
         try:
             with loss.register_hook(begin) if loss.requires_grad else contextlib.nullcontext():
                 yield
@@ -113,13 +118,15 @@ class Reducer:
         for entry, (node, _) in self._hooks.items() if ask_autograd else ():
             self._expected[entry.index] = entry.parameter.requires_grad and _will_run(node)
         largest = max((entry.parameter.nbytes for entry in self._roster if entry.parameter.requires_grad), default=1)
-        self._round_size = self._engine.window or min(largest, _LARGEST_ROUND)
+        size = self._engine.window or min(largest, _LARGEST_ROUND)
+        proposal = rounds.proposal(size, self._expected, self.may_communicate and ask_autograd)
+        self._pace = rounds.Pace.agreed(self._team.maximum("begins its backward", proposal, world=True))
         self._means.begin()
 
     def _reset(self) -> None:
         self._is_running = self._engine.takes_gradients = False
         self._means.release_hooks()
-        self._held, self._sparse, self._count, self._fresh = {}, {}, 0, 0
+        self._held, self._sparse, self._count = {}, {}, 0
         while self._flights:  # After an error. Their memory must outlive their collectives.
             with contextlib.suppress(RuntimeError):
                 self._flights.popleft()[0].abandon()
@@ -127,9 +134,15 @@ class Reducer:
     # Arrivals
 
     def _from_engine(self, weight: Weight, gradient: Tensor) -> bool:
-        if is_known := weight.parameter in self._roster:
+        if weight.parameter not in self._roster:
+            return False
+        assert self._stream is not None
+        if (current := torch.accelerator.current_stream()) != self._stream:  # The user's own side stream.
+            self._stream.wait_stream(current)
+            gradient.record_stream(self._stream)
+        with self._stream:
             self._hold(self._roster[weight.parameter], gradient)
-        return is_known
+        return True
 
     def _from_autograd(self, entry: Entry, gradients: tuple[Tensor | None]) -> tuple[None] | None:
         """Runs after the last use of a parameter, with whatever the engine has not taken."""
@@ -153,15 +166,16 @@ class Reducer:
             # Autograd may have handed the same tensor to a node that has yet to run, and will write to it.
             self._hold(entry, gradient.detach().to(self._team.device, copy=True))
         self._expected[entry.index] = False
-        if self._fresh >= self._round_size:
+        if self._pace.is_due_after(entry.index, entry.parameter.nbytes):
             self._round(goes_on=True)
-            while sum(gradient.nbytes for gradient in self._held.values()) > 2 * self._round_size:
+            while self._pace.must_stop(sum(gradient.nbytes for gradient in self._held.values())):
                 self._round(goes_on=False)
 
     def _hold(self, entry: Entry, gradient: Tensor) -> None:
         if (earlier := self._held.get(entry.index)) is not None:
             gradient = earlier.to(entry.parameter.dtype) + gradient
-        self._count, self._fresh = self._count + 1, self._fresh + gradient.nbytes
+        self._count += 1
+        self._pace.note(gradient.nbytes)
         self._held[entry.index], self._arrivals[entry.index] = gradient, self._count
 
     # Rounds
@@ -170,7 +184,7 @@ class Reducer:
         """See Note [Rounds]. Returns whether it was the last."""
         report = rounds.report(self._arrivals, self._expected, goes_on=goes_on, has_ended=has_ended)
         decision = rounds.decide(self._team.maximum("reduces gradients", report, world=True))
-        self._fresh, entries = 0, [self._roster.entries[index] for index in decision.indices]
+        entries = [self._roster.entries[index] for index in decision.indices]
         with torch.no_grad(), torch._C._DisableAutocast():
             self._advance()
             if entries:

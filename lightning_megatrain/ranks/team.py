@@ -50,9 +50,10 @@ class Team:
         board = Board(f"/proc/{pids[0]}/fd/{descriptors[0]}", processes, timeout.total_seconds())
         self.gather("starts a run", None)  # The leader keeps the file open until all have.
         self._board, self.cores = board, cores.share_of(wishes, self.local_rank)
-        self._watchdog = Watchdog(dist.distributed_c10d._get_default_store(), f"megatrain/{keys[0]}", board.absence)
+        self._watchdog = Watchdog(dist.distributed_c10d._get_default_store(), f"megatrain/{keys[0]}", board.failure)
 
     def _add_group(self, name: str, members: Sequence[list[int]], backend: str | None, timeout: timedelta) -> None:
+        """``members`` must divide the whole world, since NCCL has each rank that is left out split with no colour."""
         for ranks in members if len(members[0]) > 1 else ():
             group = dist.new_group(ranks, timeout=timeout, backend=backend)
             if self.rank in ranks:
@@ -72,6 +73,14 @@ class Team:
     def across_devices(self) -> Any:
         """The group of the devices that have this local rank. None on one machine."""
         return self._groups.get("across devices")
+
+    def others_collectives(self) -> int:
+        """Grows with each collective that this rank starts in a group that is not ours. It alone is not collective."""
+        count = 0
+        for group in dist.distributed_c10d._world.pg_map.keys() - self._groups.values():
+            with contextlib.suppress(RuntimeError):  # Not every backend counts.
+                count += group._get_sequence_number_for_group()
+        return count
 
     def meet(self, doing: str) -> None:
         """See :meth:`Board.meet`. It goes before each exchange, so a rank that has gone astray meets an error."""
@@ -118,26 +127,42 @@ class Team:
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError) or "gloo" not in str(error).lower():
                 raise
-            known = self._watchdog and self._watchdog.failure()
+            known = self.failure()
             raise RankError(
                 known or "Another rank has stopped or cannot be reached. Its own log has the cause."
             ) from error
 
+    def failure(self) -> str | None:
+        """What has happened to another rank, if that is known."""
+        return None if self._watchdog is None else self._watchdog.failure()
+
     def fail(self, why: str) -> None:
-        """Waits for nobody. Any rank that waits for this one gets an error, at the latest after :meth:`close`."""
+        """Waits for nobody. Any rank that waits for this one gets an error."""
         if self._watchdog is not None:
-            self._watchdog.close()
             self._watchdog.report(f"Rank {self.rank} has stopped: {why}")
             self.board.leave(why)
+        for name, group in list(self._groups.items()):
+            if dist.get_backend(group) == "nccl":  # Its kernels may wait for a rank that will never start its own.
+                dist.distributed_c10d._abort_process_group(self._groups.pop(name))
 
-    def close(self) -> None:
+    def finish(self) -> None:
+        """The end of a run that went well. From here on the ranks do not depend on each other."""
+        self.meet("ends its run")
+        self._stop_watching()
+
+    def _stop_watching(self) -> None:
         if self._watchdog is not None:
             self._watchdog.close()
-            self.board.leave("its run has ended.")
-        while self._groups:
-            group = self._groups.popitem()[1]
-            if dist.is_initialized():
-                dist.destroy_process_group(group)
+            self.board.leave(None)
+
+    def close(self) -> None:
+        try:
+            while self._groups:
+                group = self._groups.popitem()[1]
+                if dist.is_initialized():
+                    dist.destroy_process_group(group)
+        finally:
+            self._stop_watching()
 
 
 def _machine_of(node: int) -> object:

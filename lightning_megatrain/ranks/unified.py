@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
@@ -47,6 +48,8 @@ class Watcher:
             may_write = name in _MAY_WRITE or written_by(function, args, kwargs) is not None
             with self._guard() if may_write else contextlib.nullcontext():
                 result = function(*args, **kwargs)
+            if isinstance(result, np.ndarray):
+                result.flags.writeable = False
             for tensor in [args[0]] if name == "data=" else tensors_in(result):
                 if is_shared(tensor):
                     self.classes.disguise(tensor)

@@ -1,6 +1,7 @@
 """The update on several ranks. Each steps the parameters that it owns, and the machine's other ranks see the result."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,7 @@ from ..memory.codecs import BY_SETTING
 from ..optim.fold import Folder, Window
 from ..optim.stepper import Stepper, is_known
 from ..optim.updater import Updater, parameters_of, runs_user_code
+from . import settings
 from .board import RankError
 from .clipping import Clipping
 from .commons import Commons
@@ -50,6 +52,7 @@ class SplitUpdater(Updater):
         self._schedule.announce = self._announce
         self._moving: list[Entry] = []
         self._waiting: list[Entry] = []
+        self._before_forward = 0, 0
         self._module: nn.Module | None = None
 
     # Setup
@@ -110,6 +113,7 @@ class SplitUpdater(Updater):
 
     def _convert(self) -> None:
         """Share what is new, has been thawed, or was given other memory. A frozen weight may stay each rank's own."""
+        settings.align(self._team, self._taken)
         new, changes = self._enrol(), self._formats.changes()
         self._reducer.note_strays(new)
         if self._team.maximum("looks for new parameters", [len(new), len(changes)], world=True).any():
@@ -138,9 +142,16 @@ class SplitUpdater(Updater):
 
     # The backward
 
+    def begin_step(self) -> None:
+        super().begin_step()
+        self._before_forward = self._team.others_collectives(), self._engine.custom_functions
+
     @contextlib.contextmanager
     def backward(self, loss: Tensor, window: Window) -> Iterator[None]:
         window = replace(window, is_unwatched=False)  # No update starts before every rank has ended its backward.
+        # A collective with a backward of its own is a custom autograd function.
+        now = self._team.others_collectives(), self._engine.custom_functions
+        self._reducer.may_communicate = all(map(operator.ne, now, self._before_forward))
         with self._reducer.backward(loss), super().backward(loss, window):
             yield
 

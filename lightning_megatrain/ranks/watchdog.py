@@ -12,6 +12,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from ..memory import cuda
+
 _PATIENCE = 30.0
 """Seconds for which the training thread must stand at one instruction."""
 _LOOKS = 30
@@ -58,8 +60,8 @@ class Watchdog:
 
 
 def _place_of(thread: int) -> object:
-    """None while it writes a file, which may take long and must not be cut short."""
+    """None while it writes a file or unpins memory, which may take long and do end."""
     frame = sys._current_frames().get(thread)
-    if frame is None or ".files." in frame.f_globals.get("__name__", ""):
+    if frame is None or ".files." in frame.f_globals.get("__name__", "") or frame.f_code is cuda.unregister.__code__:
         return None
     return id(frame), frame.f_code, frame.f_lasti

@@ -1,5 +1,6 @@
 """Several ranks and machines against Lightning's DDP, and the lossy presets against one rank."""
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -10,9 +11,10 @@ import harness
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn.functional
 from crew import on_ranks
 from harness import ALONE, TO_16_BIT_ROUNDING, TO_ROUNDING, Layer, Task, Validated, both_ways, sgd, stack, train
-from ranks.tasks import OWN_BATCHES, Tied, assert_alike_on_all_ranks, like_ddp, with_own_batches
+from ranks.tasks import OWN_BATCHES, Tied, assert_alike_on_all_ranks, like_ddp, like_one_device, with_own_batches
 from torch import nn
 from unchanged import test_trainer
 
@@ -141,6 +143,64 @@ def test_folding_ranks_may_use_different_parameters(where):
         on_before_optimizer_step = Task.on_before_optimizer_step
 
     like_ddp(Unwatched, where, settings=dict(gradients="fold"))
+
+
+class UsesASideStream(Task):
+    def forward(self, x):
+        main, side = torch.accelerator.current_stream(), vars(self).setdefault("side", torch.Stream(x.device))
+        x = self.net[0](x)
+        side.wait_stream(main)
+        with side:
+            y = self.net[1](x)
+        x.record_stream(side)
+        main.wait_stream(side)
+        y.record_stream(main)
+        return self.net[2](y)
+
+
+@pytest.mark.streaming
+@on_ranks
+def test_gradients_from_a_side_stream(where="device"):
+    like_ddp(UsesASideStream, where)
+
+
+class CommunicatesInItsBackward(Task):
+    def forward(self, x):
+        x = torch.distributed.nn.functional.all_reduce(self.net[0](x))
+        return self.net[1:](x) if self.global_rank else x
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@on_ranks
+def test_different_parameters_around_a_collective_in_the_backward(where):
+    like_ddp(CommunicatesInItsBackward, where)
+
+
+class HasItsOwnRate(Task):
+    def on_train_start(self):
+        self.trainer.optimizers[0].param_groups[0]["lr"] = 0.01 * (1 + self.global_rank)
+
+
+@on_ranks
+def test_every_layer_trains_at_rank_0s_rate(where="cpu"):
+    with pytest.warns(UserWarning, match="'lr' differs") if dist.get_rank() else contextlib.nullcontext():
+        like_one_device(HasItsOwnRate, where)
+
+
+class MakesABufferOfAWeight(Task):
+    def on_fit_start(self):
+        self.register_buffer("anchor", self.net[0].up.weight.detach() + self.global_rank)
+
+
+@pytest.mark.streaming
+@on_ranks
+def test_no_host_tensor_reaches_the_devices_backend(where="device"):
+    def strictly(tensor, *arguments, real=dist.broadcast, **options):
+        assert not tensor.is_cpu
+        return real(tensor, *arguments, **options)
+
+    with mock.patch.object(dist, "broadcast", strictly):
+        like_ddp(MakesABufferOfAWeight, where)
 
 
 class Sparse(Task):
@@ -309,7 +369,6 @@ def test_lossy_presets_match_one_rank_on_the_same_global_batch(world, name, accu
     dist.all_reduce(losses)
     alone = train(lambda: build(batch_size=8), True, where, settings, **options, **ALONE)
     torch.testing.assert_close(losses / dist.get_world_size(), torch.stack(alone.module.notes), rtol=5e-3, atol=0)
-    print("DIST", world, name, accumulate, where, harness.distance(ours, alone, build), file=open("/tmp/dist.log", "a"))
     assert harness.distance(ours, alone, build) < tolerance
 
 

@@ -7,6 +7,8 @@ import pickle
 import signal
 import subprocess
 import sys
+import time
+from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -26,6 +28,7 @@ from torch import nn
 from unchanged import test_trainer
 
 from lightning_megatrain import MegaTrainStrategy, load_weights, save_weights
+from lightning_megatrain.engine.engine import Engine
 
 
 class Mine(MegaTrainStrategy):
@@ -48,7 +51,7 @@ def test_auto_takes_every_device_and_one_device_needs_no_process_group(monkeypat
 
 def test_other_systems_are_told_to_use_one_device(monkeypatch):
     monkeypatch.setattr("lightning_megatrain.plugins.parallel.sys", type("Elsewhere", (), {"platform": "win32"}))
-    with pytest.raises(ValueError, match="Linux only.*`devices=1`"):
+    with pytest.raises(ValueError, match=r"Linux only.*`devices=1`"):
         L.Trainer(strategy="megatrain", accelerator="cpu", devices=2, **QUIET)
 
 
@@ -203,6 +206,33 @@ class WritesOnRank0(Task):
     def on_train_batch_end(self, *_):
         if self.trainer.is_global_zero:
             self.net[0].up.weight.data.mul_(0.5)
+
+
+class WritesThroughNumpy(Task):
+    def on_train_batch_end(self, *_):
+        self.net[0].up.weight.detach().numpy()[:] *= 0.5
+
+
+class LeavesRank0Waiting(Task):
+    def on_train_batch_end(self, *_):
+        time.sleep(2 * self.global_rank)
+
+
+@on_ranks
+def test_a_write_that_would_be_lost_and_a_rank_that_does_not_come():
+    assert "read-only" in refusal(WritesThroughNumpy)
+    assert "has not come in 1 seconds" in refusal(LeavesRank0Waiting, settings=dict(timeout=timedelta(seconds=1)))
+
+
+@pytest.mark.streaming
+@on_ranks
+def test_a_slow_teardown_is_no_failure(where="device"):
+    close = Engine.close
+    with (
+        mock.patch("lightning_megatrain.ranks.watchdog._PATIENCE", 0.2),
+        mock.patch.object(Engine, "close", lambda engine: (time.sleep(dist.get_rank()), close(engine))),
+    ):
+        like_ddp(Task, where)
 
 
 @on_ranks

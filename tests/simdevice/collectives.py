@@ -41,9 +41,6 @@ class _Work(dist.Work):
 
 
 class StreamOrderedGroup(dist.ProcessGroup):
-    is_asynchronous = True
-    """Without it, collectives run on the current stream."""
-
     def __init__(self, store, rank, size, timeout):
         super().__init__(rank, size)
         self._gloo, self._stream = dist.ProcessGroupGloo(store, rank, size, timeout), torch.Stream(DEVICE)
@@ -59,7 +56,10 @@ class StreamOrderedGroup(dist.ProcessGroup):
     def group_name(self):
         return self._name
 
-    def _run(self, start, inputs, outputs, opts):
+    def _get_sequence_number_for_group(self):
+        return self._gloo._get_sequence_number_for_group()
+
+    def _run(self, start, inputs, outputs, opts, keeps=False):
         with torch._C._DisableTorchDispatch(), torch.no_grad():
             start([*map(_behind_its_back, inputs)], [*map(_behind_its_back, outputs)]).wait()
             event, stream = None, torch.accelerator.current_stream()
@@ -72,7 +72,10 @@ class StreamOrderedGroup(dist.ProcessGroup):
                         raw = tensor.data.view(-1).view(torch.uint8)
                         raw.add_(0) if any(tensor is output for output in outputs) else raw.sum()
                 event = stream.record_event()
-        self._works = [*self._works[-64:], _Work(event, outputs)]  # C++ holds them without their Python part.
+        self._works = [
+            *self._works[-64:],
+            _Work(event, outputs if keeps else []),
+        ]  # C++ holds them without their Python part.
         return self._works[-1]
 
     def allreduce(self, tensors, opts=None):
@@ -85,7 +88,7 @@ class StreamOrderedGroup(dist.ProcessGroup):
             both[0].floor_divide_(self.size())
             return work
 
-        return self._run(start, [], tensors, opts)
+        return self._run(start, [], tensors, opts, keeps=True)  # DDP reads its result from the future.
 
     def reduce(self, tensors, opts):
         return self._run(lambda _, both: self._gloo.reduce(both, opts), [], tensors, opts)
