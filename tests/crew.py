@@ -63,12 +63,12 @@ class Crew:
             self.pipes.append(ours)
         atexit.register(self.close)
 
-    def outcomes(self, function, arguments, grace=3):
+    def outcomes(self, function, arguments, grace=3, patience=_PATIENCE):
         """Each rank's traceback or result. After a failure, the others get ``grace`` seconds."""
         module = ".".join(Path(inspect.getfile(function)).relative_to(harness.ROOT / "tests").with_suffix("").parts)
         for pipe in self.pipes:
             pipe.send((module, function.__name__, arguments))
-        found, deadline = {}, time.monotonic() + _PATIENCE
+        found, deadline = {}, time.monotonic() + patience
         while waiting := [pipe for pipe in self.pipes if pipe not in found]:
             if not (ready := multiprocessing.connection.wait(waiting, max(deadline - time.monotonic(), 0))):
                 break

@@ -115,7 +115,7 @@ class Activations:
         mode, outer, was_inside_layer = self._mode_for(block, wanted, compiled), self.block, self.is_inside_layer
         usage = self._governor.running if self._governor and outer is None else None
         with as_host():
-            borrowable = block.module.parameters() if self._weights is None else ()
+            borrowable = block.module.parameters() if self._weights is None and mode != "keep" else ()
             recorder = self.block = Recorder(self._device, self._weights, borrowable)
             if mode != "keep":
                 self._share_arguments(block, recorder, arguments)

@@ -55,6 +55,8 @@ class Board:
                     "ranks of a machine share their weights, so each must take the same steps and make the same "
                     "writes, in the same order. Look for code that depends on the rank or on its batch."
                 )
+        if failed := np.flatnonzero(self._rows["has_left"] == _FAILED).tolist():  # It may have given up waiting here.
+            raise RankError(self._absence(failed))
 
     def mark(self, index: int, count: int) -> None:
         """Say that a parameter's job of that number is done. Any thread may."""

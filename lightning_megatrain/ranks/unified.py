@@ -43,6 +43,8 @@ class Watcher:
         if name == "share_memory_":
             return args[0]
         with as_host():
+            if name == "__format__":
+                args = args[0].detach(), *args[1:]
             if name in _EXPORTS:  # A write through what these return could not be seen.
                 args = args[0].clone(), *args[1:]
             may_write = name in _MAY_WRITE or written_by(function, args, kwargs) is not None

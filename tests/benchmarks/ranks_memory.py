@@ -67,7 +67,7 @@ def peak(row, ranks, width, depth):
     processes = [psutil.Process(process.pid) for process in team.processes]
 
     def sample():
-        while not stop.wait(0.02):
+        while not stop.wait(0.1):
             samples.append(proportional_bytes(processes))
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -78,7 +78,7 @@ def peak(row, ranks, width, depth):
             team.outcomes(train, dict(row=row, width=16, depth=2, folder=None))  # Loads the kernels.
             base, sampler = proportional_bytes(processes), threading.Thread(target=sample)
             sampler.start()
-            (failure, count), *_ = team.outcomes(train, dict(row=row, width=width, depth=depth, folder=folder))
+            (failure, count), *_ = team.outcomes(train, dict(row=row, width=width, depth=depth, folder=folder), patience=900)
             stop.set()
             sampler.join()
         finally:

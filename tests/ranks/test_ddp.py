@@ -200,7 +200,7 @@ def test_no_host_tensor_reaches_the_devices_backend(where="device"):
         return real(tensor, *arguments, **options)
 
     with mock.patch.object(dist, "broadcast", strictly):
-        like_ddp(MakesABufferOfAWeight, where)
+        like_one_device(MakesABufferOfAWeight, where)
 
 
 class Sparse(Task):
