@@ -28,7 +28,7 @@ ROWS = {
     "8bit": ("device", "bf16-mixed", "8bit", 1, "load_weights"),
     "lean": ("device", "bf16-mixed", "lean", 1, "load_weights"),
 }
-SHAPE = 1024, 8, 20
+SHAPE = 1024, 8, 48
 LIMIT = 1.15
 
 

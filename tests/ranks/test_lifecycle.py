@@ -324,7 +324,7 @@ module = Module()
 trainer = L.Trainer(strategy="megatrain", accelerator="cpu", devices=2, max_epochs=1, barebones=True)
 trainer.fit(module, torch.utils.data.DataLoader(torch.randn(8, 4)))
 weights = trainer.strategy.all_gather(module.net.weight.detach())
-print("steps", trainer.global_step, "alike", torch.equal(weights[0], weights[1]))
+print(f"steps {trainer.global_step} alike {torch.equal(weights[0], weights[1])}")
 """
 
 
