@@ -72,6 +72,10 @@ class Means:
                 self._land(entry, entry.buffer, results[entry])
             if not _is_shown(entry):
                 parameter.grad = self._commons.classes.disguise(entry.buffer.data)
+        if (
+            self._engine.weights is not None
+        ):  # A small mean that waited for others would keep its whole flight's memory.
+            self._engine.weights.parcels.flush()
 
     def _land(self, entry: Entry, buffer: Tensor, mean: Tensor) -> None:
         weight, shown = entry.weight, entry.parameter.grad

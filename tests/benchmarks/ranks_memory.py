@@ -78,7 +78,9 @@ def peak(row, ranks, width, depth):
             team.outcomes(train, dict(row=row, width=16, depth=2, folder=None))  # Loads the kernels.
             base, sampler = proportional_bytes(processes), threading.Thread(target=sample)
             sampler.start()
-            (failure, count), *_ = team.outcomes(train, dict(row=row, width=width, depth=depth, folder=folder), patience=900)
+            (failure, count), *_ = team.outcomes(
+                train, dict(row=row, width=width, depth=depth, folder=folder), patience=900
+            )
             stop.set()
             sampler.join()
         finally:

@@ -303,6 +303,17 @@ def test_each_gradient_crosses_the_link_once_and_the_work_is_split(preset, where
 
 
 @pytest.mark.simulated
+@pytest.mark.parametrize("preset", ["exact", "lean"])
+@on_ranks
+def test_the_devices_peak_does_not_grow_with_depth(preset, where="device"):
+    def peak(depth):
+        build = lambda: Task(stack(depth=depth, width=256), [torch.randn(2, 256)] * 2)  # noqa: E731
+        return harness.peak_of(lambda: train(build, True, where, dict(preset=preset), **OWN_BATCHES))
+
+    assert peak(14) < 1.1 * peak(6)
+
+
+@pytest.mark.simulated
 @on_ranks
 def test_gradients_are_reduced_while_the_backward_runs(where="device"):
     started, seen = [], []
