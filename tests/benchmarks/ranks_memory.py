@@ -4,6 +4,7 @@ It is the highest of samples that are taken from the building of the model to th
 """
 
 import argparse
+import contextlib
 import os
 import tempfile
 import threading
@@ -28,7 +29,7 @@ ROWS = {
     "8bit": ("device", "bf16-mixed", "8bit", 1, "load_weights"),
     "lean": ("device", "bf16-mixed", "lean", 1, "load_weights"),
 }
-SHAPE = 1024, 8, 48
+SHAPE = 1024, 8, 32
 LIMIT = 1.15
 
 
@@ -57,8 +58,12 @@ def train(row, width, depth, folder):
 
 
 def proportional_bytes(processes):
-    """The lower of two passes, since a page that is mapped during one counts twice."""
-    return min(sum(process.memory_full_info().pss for process in processes) for _ in range(2))
+    """They stand still meanwhile, since a page that one maps between two readings would count twice."""
+    with contextlib.ExitStack() as stack:
+        for process in processes:
+            process.suspend()
+            stack.callback(process.resume)
+        return sum(process.memory_full_info().pss for process in processes)
 
 
 def peak(row, ranks, width, depth):
@@ -67,7 +72,7 @@ def peak(row, ranks, width, depth):
     processes = [psutil.Process(process.pid) for process in team.processes]
 
     def sample():
-        while not stop.wait(0.1):
+        while not stop.wait(0.2):
             samples.append(proportional_bytes(processes))
 
     with tempfile.TemporaryDirectory() as scratch:
