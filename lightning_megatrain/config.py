@@ -118,7 +118,7 @@ def _checked(source: Mapping[Any, Any]) -> dict[str, Any]:
     for key, value in source.items():
         name = str(key).strip().lower().replace("-", "_")
         if name not in names:
-            raise ValueError(f"Unknown setting {key!r}. {_nearest(name, names)}")
+            raise ValueError(f"Unknown setting {key!r}. {nearest(name, names)}")
         if name in settings:
             raise ValueError(f"The setting {name!r} is given twice. Remove one.")
         if value is not None:
@@ -151,7 +151,7 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise ValueError(f"In the settings file {str(path)!r}: {error}") from None
 
 
-def _nearest(word: str, valid: Iterable[str]) -> str:
+def nearest(word: str, valid: Iterable[str]) -> str:
     valid = list(valid)
     close = difflib.get_close_matches(word, valid, n=1, cutoff=0.5)
     return (f"Did you mean {close[0]!r}? " if close else "") + f"Valid: {', '.join(valid)}."
@@ -164,7 +164,7 @@ def _is_auto(value: object) -> bool:
 def _choice(name: str, value: object, choices: Iterable[str]) -> str:
     word = str(value).strip().lower()
     if word not in choices:
-        raise ValueError(f"{name} cannot be {value!r}. {_nearest(word, choices)}")
+        raise ValueError(f"{name} cannot be {value!r}. {nearest(word, choices)}")
     return word
 
 

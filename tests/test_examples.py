@@ -7,9 +7,7 @@ import sys
 import harness
 import lightning as L
 import pytest
-import tokenizers
-import transformers
-from architectures import llama
+import tiny_models
 
 from lightning_megatrain import MegaTrainStrategy
 
@@ -36,12 +34,7 @@ def on_the_test_device(monkeypatch):
 
 @pytest.fixture
 def model(tmp_path):
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = tokenizers.pre_tokenizers.ByteLevel(), tokenizers.decoders.ByteLevel()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="!").save_pretrained(tmp_path / "model")
-    llama(vocab_size=256).save_pretrained(tmp_path / "model")
-    return tmp_path / "model"
+    return tiny_models.save(tmp_path / "model")
 
 
 def test_the_demo_lowers_the_held_out_loss(run, model, capsys):

@@ -16,6 +16,7 @@ LEVELS = {
     "engine": 3,
     "optim": 4,
     "ranks": 5,
+    "estimates": 5,
     "plugins": 6,
     "cli": 7,
     "__init__": 7,
@@ -73,4 +74,4 @@ def test_imports_point_down_and_only_the_plugins_know_lightning():
             assert LEVELS[name.split(".")[0]] <= LEVELS[parts[0]], (parts, name)
         else:
             assert "lightning" not in name or parts[0] == "plugins", (parts, name)
-            assert not name.startswith("transformers"), parts
+            assert name.split(".")[0] not in ("transformers", "peft"), parts  # They are optional.

@@ -19,7 +19,7 @@ import torch
 
 from ..memory import cuda
 from ..planning.cost import KEEP, OFFLOAD, RECOMPUTE, Hardware, Placement, UpdateCost, Workload
-from ..planning.plan import Plan
+from ..planning.plan import FILL, Plan
 from ..planning.probe import probe
 from ..planning.search import best_placement, extra_device_bytes, travelling_bytes
 from .blocks import Block
@@ -32,8 +32,8 @@ from .usage import Size, Usage
 from .weight import Weight
 from .weights import Weights
 
-_FILL, _FULL = 0.9, 0.95
-"""The shares of the budget that a plan may use, and at which it gives way. The rest is for fragmentation."""
+_FULL = 0.95
+"""The share of the budget at which a plan gives way."""
 _TIGHT = 0.25
 """The share that a step must use for its ops to be watched, which costs some microseconds each."""
 _OUTGROWN = 1.5
@@ -204,7 +204,7 @@ class Governor:
             with off_tape():
                 alone = probe(self._weights.link, self._plan.window, dtype if flops else torch.float32)
             self._hardware = replace(alone, ram=alone.ram * self.devices, devices=self.devices)
-        spare = int(_FILL * self._plan.device_budget - self._peak * max(growth, 1)) - self._slack
+        spare = int(FILL * self._plan.device_budget - self._peak * max(growth, 1)) - self._slack
         workload, residents = self.workload(growth), self._plan.chooses_residents
         return best_placement(workload, self._hardware, spare, self.host_room, residents=residents)
 
@@ -242,7 +242,7 @@ class Governor:
         assert self._plan.device_budget is not None
         self._go_lean()
         self._prefetcher.release()
-        self._slack += int((1 - _FILL) * self._plan.device_budget)
+        self._slack += int((1 - FILL) * self._plan.device_budget)
         self._forget_placements()
         return True
 

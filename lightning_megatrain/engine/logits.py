@@ -165,12 +165,16 @@ def _deferred(value: Value, family: _Family, call: _Call, parent: Any) -> Logits
     return logits
 
 
+def has_head_shape(weight: Tensor) -> bool:
+    return weight.dim() == 2 and weight.shape[0] >= _FEWEST_CLASSES and 0 < weight.shape[1] < weight.shape[0]
+
+
 def is_head(hidden: Any, weight: Tensor) -> bool:
     """Whether ``linear(hidden, weight)`` could be a vocabulary's logits, and larger than what chunking them adds."""
-    if type(hidden) is not Tensor or weight.dim() != 2 or weight.shape[0] < _FEWEST_CLASSES or hidden.is_nested:
+    if type(hidden) is not Tensor or not has_head_shape(weight) or hidden.is_nested:
         return False
-    classes, width = weight.shape
-    if hidden.layout is not torch.strided or hidden.dim() < 2 or hidden.shape[-1] != width or not 0 < width < classes:
+    width = weight.shape[1]
+    if hidden.layout is not torch.strided or hidden.dim() < 2 or hidden.shape[-1] != width:
         return False
     elsewhere = in_backward() or under_compile() or torch._C._are_functorch_transforms_active()
     return hidden.numel() // width >= max(width, _FEWEST_ROWS) and not elsewhere

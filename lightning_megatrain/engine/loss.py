@@ -32,10 +32,14 @@ def logits_of(hidden: Tensor, weight: Tensor, bias: Tensor | None, steps: tuple[
     return logits
 
 
-def _chunks(rows: int, weight: Tensor) -> Iterator[slice]:
+def chunk_rows(rows: int, weight: Tensor) -> int:
     """By the shapes alone, since the chunks decide the rounding. Short ones spend their time summing gradients."""
     classes, width = weight.shape
-    return pieces(rows, max(min(max(-(-rows // _CHUNKS), width // 4), _LARGEST_CHUNK // classes), 1))
+    return max(min(max(-(-rows // _CHUNKS), width // 4), _LARGEST_CHUNK // classes), 1)
+
+
+def _chunks(rows: int, weight: Tensor) -> Iterator[slice]:
+    return pieces(rows, chunk_rows(rows, weight))
 
 
 @dataclass(frozen=True)

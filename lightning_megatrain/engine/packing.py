@@ -80,9 +80,9 @@ def _packable(module: nn.Module) -> dict[str, Tensor]:
         if type(p) is nn.Parameter and id(p) not in scripted and p.layout is torch.strided
         if p.dim() >= 2 and p.numel() and p.dtype in PLAIN and is_dense(p)
     }
-    addresses = Counter(parameter.data_ptr() for parameter in ordinary.values())
+    addresses = Counter(parameter.data_ptr() for parameter in ordinary.values() if not parameter.is_meta)
     packed = {name: parameter for name, parameter in module.named_parameters() if isinstance(parameter, Packed)}
-    return {name: parameter for name, parameter in ordinary.items() if addresses[parameter.data_ptr()] == 1} | packed
+    return {name: parameter for name, parameter in ordinary.items() if addresses[parameter.data_ptr()] <= 1} | packed
 
 
 def convert(parameter: Tensor, codec: Codec | None, allocate: Callable[[int], Tensor], workers: Workers) -> None:

@@ -22,7 +22,7 @@ def streams(parameter: Tensor) -> bool:
     return can_disguise(parameter) and parameter.layout is torch.strided and not parameter.is_quantized
 
 
-def _streamed(module: nn.Module, mixed: bool) -> Iterator[tuple[Tensor, bool]]:
+def streamed(module: nn.Module, mixed: bool) -> Iterator[tuple[Tensor, bool]]:
     """Each parameter, and a guess at whether it will travel as 16 bits."""
     found: dict[int, tuple[Tensor, bool]] = {}
     for owner in module.modules():
@@ -35,7 +35,7 @@ def _streamed(module: nn.Module, mixed: bool) -> Iterator[tuple[Tensor, bool]]:
 
 
 def block_size(name: str, kind: str, module: nn.Module, *, mixed: bool, training: bool) -> BlockSize:
-    sizes = [(p.nbytes // 2 if mirrored else p.nbytes, p.requires_grad) for p, mirrored in _streamed(module, mixed)]
+    sizes = [(p.nbytes // 2 if mirrored else p.nbytes, p.requires_grad) for p, mirrored in streamed(module, mixed)]
     gradients = sum(size for size, trainable in sizes if trainable and training)
     return BlockSize(name, kind, sum(size for size, _ in sizes), gradients)
 
@@ -53,7 +53,7 @@ def host_size(module: nn.Module, formats: Formats, *, mirrors: bool, gradients: 
     """
     owners = Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
     weights = copies = buffers = 0
-    for parameter, mirrored in _streamed(module, mirrors):
+    for parameter, mirrored in streamed(module, mirrors):
         codec, size = formats.wanted(parameter), parameter.nbytes
         weights += codec.size(parameter.numel()) if codec else size
         copies += size // 2 if mirrored and not codec else 0
@@ -62,7 +62,7 @@ def host_size(module: nn.Module, formats: Formats, *, mirrors: bool, gradients: 
             lands = gradients == "land" and mirrored and is_whole
             covers = gradients == "cover" and mirrored and not codec
             buffers += size // 2 if covers or (lands and codec) else 0 if lands else size
-    largest = max((parameter.nbytes for parameter, _ in _streamed(module, False)), default=0)
+    largest = max((parameter.nbytes for parameter, _ in streamed(module, False)), default=0)
     return HostSize(weights, copies, buffers, state, passing=largest)
 
 
@@ -71,6 +71,6 @@ def held_bytes(module: nn.Module) -> int:
     with as_host():
         return sum(
             data_of(p).nbytes
-            for p, _ in _streamed(module, False)
+            for p, _ in streamed(module, False)
             if not (pages.IS_EXACT and pages.is_mapped(data_of(p)))
         )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from ..memory import pages
+from ..memory import pages, timeline
 from ..memory.arena import Purpose
 from ..memory.codecs import GROUP, Codec
 from ..memory.formats import accumulate
@@ -161,7 +161,7 @@ class Weight:
 
     def await_uploads(self) -> None:
         if self._last_upload is not None:
-            wait_on_host(self._last_upload)
+            wait_on_host(self._last_upload, timeline.UPLOAD)
             self._last_upload = None
 
     def to_upload(self, dtype: torch.dtype) -> Tensor:

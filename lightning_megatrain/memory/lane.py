@@ -43,7 +43,7 @@ class Job:
 
     def wait(self) -> Any:
         if not self.is_done:
-            with timeline.stalling():
+            with timeline.stalling(timeline.DOWNLOAD if self.rank == DELIVERY else timeline.UPDATE):
                 self._lane.wait_for(self)
         return self.outcome()
 

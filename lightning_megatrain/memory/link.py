@@ -26,7 +26,7 @@ from .staging import Ring
 from .store import Store
 from .workers import Workers, pieces
 
-_LARGEST_RING = 2**29
+LARGEST_RING = 2**29
 
 _Staged = Iterable[tuple[Tensor, Callable[[Tensor], None]]]
 """Parts of a device tensor, each with what moves it on from the ring."""
@@ -65,7 +65,7 @@ class Upload:
     def order_before_compute(self) -> None:
         if self._source is not None:
             assert self._owner is not None and self.event is not None
-            with timeline.stalling():
+            with timeline.stalling(timeline.UPLOAD):
                 self._owner.wait_event(self.event)
             self._source = None
 
@@ -85,7 +85,7 @@ class Link:
     def __init__(self, device: torch.device, window: int, workers: Workers) -> None:
         """``window`` is about the size of one block."""
         self.device, self._workers = device, workers
-        self._ring_size = min(2 * window, _LARGEST_RING)
+        self._ring_size = min(2 * window, LARGEST_RING)
         self._up, self._down = torch.Stream(device), torch.Stream(device)
         self._leaving: deque[tuple[torch.Event, torch.Stream, Tensor, Tensor | None]] = deque()
         self._retired: deque[tuple[torch.Event, int]] = deque()
@@ -117,7 +117,7 @@ class Link:
         """Of the room that was last reserved in a ring."""
         upload = self._arrive(staged, self._copy_up)
         assert upload.event is not None
-        ring.occupy(functools.partial(wait_on_host, upload.event))
+        ring.occupy(functools.partial(wait_on_host, upload.event, timeline.UPLOAD))
         return upload
 
     def _arrive(self, host: Tensor, copy: Callable[[Tensor, Tensor], None]) -> Upload:
@@ -138,7 +138,7 @@ class Link:
             staged = ring.reserve(piece.stop - piece.start, host.dtype)
             accumulate(self._workers, staged, host[piece], add=False)
             self._copy_up(tensor[piece], staged)
-            ring.occupy(functools.partial(wait_on_host, self._up.record_event()))
+            ring.occupy(functools.partial(wait_on_host, self._up.record_event(), timeline.UPLOAD))
 
     def download(self, tensor: Tensor, host: Tensor, *, add: bool = False) -> "Download":
         """Start ``host[:] = tensor`` or ``host += tensor``. Both are dense and ordered alike; ``host`` may be wider.
@@ -194,7 +194,7 @@ class Link:
         """Free the slots of the oldest downloads, until at most ``keep`` bytes are left."""
         while self._leaving and self._leaving_bytes > keep:
             event, compute, tensor, _ = self._leaving[0]
-            with timeline.stalling():
+            with timeline.stalling(timeline.DOWNLOAD):
                 compute.wait_event(event)
             self._leaving_bytes -= tensor.nbytes
             self._leaving.popleft()
@@ -204,7 +204,7 @@ class Link:
         while self._retired and self._retired_bytes - self._retired[0][1] > self._run_ahead:
             event, size = self._retired.popleft()
             self._retired_bytes -= size
-            wait_on_host(event)
+            wait_on_host(event, timeline.DOWNLOAD)
 
     def drain(self) -> None:
         torch.accelerator.synchronize(self.device)
@@ -227,11 +227,11 @@ class Download(NamedTuple):
     def wait(self) -> None:
         """Block the host until the bytes are in place."""
         if self.delivery is None:
-            wait_on_host(self.event)
+            wait_on_host(self.event, timeline.DOWNLOAD)
         else:
             self.delivery.wait()
 
 
-def wait_on_host(event: torch.Event) -> None:
-    with timeline.stalling():
+def wait_on_host(event: torch.Event, cause: str) -> None:
+    with timeline.stalling(cause):
         event.synchronize()

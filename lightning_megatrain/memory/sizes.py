@@ -1,4 +1,4 @@
-"""Byte counts as people write and read them."""
+"""Sizes, counts and times, as people write and read them."""
 
 import re
 
@@ -24,10 +24,17 @@ def format_size(size: float) -> str:
 
 
 def format_count(count: int) -> str:
-    for unit, suffix in ((10**9, "B"), (10**6, "M"), (10**3, "K")):
+    for unit, suffix in ((10**12, "T"), (10**9, "B"), (10**6, "M"), (10**3, "K")):
         if count >= unit:
             return f"{count / unit:.1f}{suffix}"
     return str(count)
+
+
+def format_seconds(seconds: float) -> str:
+    for unit, least, name in ((365.25 * 86400, 2, "years"), (86400, 2, "days"), (3600, 1.5, "h"), (60, 1.5, "min")):
+        if seconds >= least * unit:
+            return f"{seconds / unit:,.{int(seconds < 10 * unit)}f} {name}"
+    return f"{seconds:.0f} s"
 
 
 def parse_count(text: str) -> int:

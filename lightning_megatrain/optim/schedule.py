@@ -65,7 +65,7 @@ class Schedule:
             self._submit(weight, update)
         if in_place := [update for update, weight in weights.items() if weight is None]:
             start = timeline.now()
-            with timeline.stalling():
+            with timeline.stalling(timeline.UPDATE):
                 self._engine.workers.run([task for update in in_place for task in update.tasks])
             timeline.worked("update", start, timeline.now())
             for update in in_place:

@@ -55,6 +55,24 @@ class Member:
         return muon.matrices(self.parameter.shape, self.route)
 
 
+def state_codec(member: Member, config: MegaTrainConfig, accumulates: bool) -> Codec | None:
+    """Rounding to 4 bits once for each micro-batch would lose more than Muon gains."""
+    codec = BY_SETTING[config.state] if member.parameter.dim() >= 2 else None
+    too_often = accumulates and config.gradients == "fold"
+    if codec is INT4 and (member.route == ADAM or too_often or not factor_count(member.matrices)):
+        return INT8
+    return codec
+
+
+def state_bytes(member: Member, codec: Codec | None) -> int:
+    count = member.parameter.numel()
+    if codec is None:
+        return member.parameter.nbytes * (1 if member.route != ADAM else 3 if member.group.get("amsgrad") else 2)
+    if member.route == ADAM:
+        return INT8.size(count) + LOG8.size(count)
+    return codec.size(count) + (INT8.size(factor_count(member.matrices)) if codec is INT4 else 0)
+
+
 @dataclass
 class _Chunk:
     """Some matrices of a stack."""
@@ -127,20 +145,10 @@ class Stepper:
         return in_16_bits or isinstance(member.parameter, Packed)
 
     def codec(self, member: Member) -> Codec | None:
-        """Of its state. Rounding to 4 bits once for each micro-batch would lose more than Muon gains."""
-        codec = BY_SETTING[self._config.state] if member.parameter.dim() >= 2 else None
-        too_often = self.accumulates and self._config.gradients == "fold"
-        if codec is INT4 and (member.route == ADAM or too_often or not factor_count(member.matrices)):
-            return INT8
-        return codec
+        return state_codec(member, self._config, self.accumulates)
 
     def state_bytes(self, member: Member) -> int:
-        count, codec = member.parameter.numel(), self.codec(member) if self.can_step(member) else None
-        if codec is None:
-            return member.parameter.nbytes * (1 if member.route != ADAM else 3 if member.group["amsgrad"] else 2)
-        if member.route == ADAM:
-            return INT8.size(count) + LOG8.size(count)
-        return codec.size(count) + (INT8.size(factor_count(member.matrices)) if codec is INT4 else 0)
+        return state_bytes(member, self.codec(member) if self.can_step(member) else None)
 
     def unpack_what_is_not_ours(self) -> None:
         """State that was packed under other settings."""

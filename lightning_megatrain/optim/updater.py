@@ -19,7 +19,7 @@ from ..engine.nested import map_tensors, tensors_in
 from ..engine.packing import Formats
 from ..engine.sizing import streams
 from ..engine.weight import Weight, moved_early
-from ..memory import pages
+from ..memory import pages, timeline
 from ..memory.system import return_freed_memory
 from . import gradients
 from .adam import AdamPlanner, has_step_hooks
@@ -211,7 +211,7 @@ class Updater:
             self.finish()
         after: list[Callable[[], None]] = []
         set_aside: list[tuple[Tensor, Tensor | None]] = []
-        interrupt = DeferredInterrupt()
+        interrupt, own_code = DeferredInterrupt(), contextlib.ExitStack()
         weights, modes = self._engine.weights, [] if uses_kernel else self._modes_for(optimizer)
 
         def tear() -> None:
@@ -220,6 +220,7 @@ class Updater:
 
         def evaluate() -> Any:
             loss, early = None, []
+            own_code.close()
             if closure is not None:
                 self._announce_writes(self._weights(optimizer) if self._is_torn else [])
                 folding = folder.updating(tear) if folder else contextlib.nullcontext()
@@ -237,10 +238,12 @@ class Updater:
                 for parameter in self._update(optimizer, stepper, early):
                     set_aside.append((parameter, parameter.grad))
                     parameter.grad = None
+            if not uses_kernel:
+                own_code.enter_context(timeline.stalling(timeline.UPDATE))
             return loss
 
         was_torn, self._is_torn = self._is_torn, False
-        with as_host(), self._holding(interrupt):
+        with as_host(), self._holding(interrupt), own_code:
             try:
                 if uses_kernel:
                     result = step(*args, closure=evaluate, **kwargs)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from ..config import AUTO, MegaTrainConfig, saves_memory
 from ..memory.sizes import format_size
 
+FILL = 0.9
+"""The share of the device's budget that a placement may use. The rest is for fragmentation."""
 _MARGIN = 0.03
 """Left free by an automatic budget, for libraries' own workspaces and for the rest of the machine."""
 

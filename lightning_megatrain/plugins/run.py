@@ -30,6 +30,7 @@ from ..optim.updater import Updater
 from ..planning.cost import Placement, Workload
 from ..planning.host import HostPlan, HostSize, plan_host
 from ..planning.plan import BlockSize, Plan, budget_for, plan_streaming, plan_unified
+from .hint import Hint
 from .summary import placed, routing, savings, summary
 
 
@@ -58,6 +59,7 @@ class Run:
         self._blocks, self._plan = self._make_plan()
         self.formats = Formats(module, config, training, thawed)
         self.engine, self.updater = self._start()
+        self.hint = Hint(device) if self._streams and training else None
 
     def _start(self) -> tuple[Engine, Updater]:
         engine = Engine(self._device, self._plan, BY_SETTING[self._config.link])
@@ -155,6 +157,8 @@ class Run:
     def close(self) -> None:
         with closing(DeferredInterrupt()) as interrupt, closing(self.engine), self.exit:
             interrupt.defer()  # The last update may still be running.
+            if self.hint is not None:
+                self.hint.close()
             self.formats.allow_rounding(False)
             self.formats.notice_thawing()
             if self._disk is not None:

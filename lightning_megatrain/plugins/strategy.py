@@ -232,10 +232,19 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
 
     def on_train_end(self) -> None:
         self._let_interrupt_through()
+        if self._run is not None and self._run.hint is not None:
+            self._run.hint.give(wait=True)
+
+    def on_validation_start(self) -> None:
+        if self._run is not None and self._run.hint is not None:
+            self._run.hint.close()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._let_interrupt_through()
-        noise.start_batch(self.lightning_module.trainer.global_step, batch_idx)
+        trainer = self.lightning_module.trainer
+        noise.start_batch(trainer.global_step, batch_idx)
+        if self._run is not None and self._run.hint is not None:
+            self._run.hint.begin_batch(trainer.global_step, batch)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         if self._run is not None:

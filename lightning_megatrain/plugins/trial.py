@@ -25,7 +25,7 @@ class Setup:
     batch_size: int
     length: int
     steps: int
-    config: str | None = None
+    config: Any = None
     accumulate: int = 1
     device_memory: int | None = None
     trace: str | None = None
@@ -64,9 +64,14 @@ class _DDP(DDPStrategy):
         return super().determine_ddp_device_ids() if self.root_device.type == "cuda" else None
 
 
+def accelerator_named(name: str) -> Any:
+    """By Lightning's name for it, or by the path of its class."""
+    return pkgutil.resolve_name(name)() if "." in name else name
+
+
 def _trainer(accelerator: str, precision: str, strategy: Any, devices: int, accumulate: int = 1) -> pl.Trainer:
     return pl.Trainer(
-        accelerator=pkgutil.resolve_name(accelerator)() if "." in accelerator else accelerator,
+        accelerator=accelerator_named(accelerator),
         strategy=strategy,
         devices=devices,
         plugins=[LightningEnvironment()] if devices > 1 else None,  # The ranks are ours, also inside a cluster's job.

@@ -5,12 +5,16 @@ from typing import Any
 import torch
 from lightning_utilities.core.overrides import is_overridden
 
+from .monitor import MegaTrainMonitor
+
 _ZEROING = ("optimizer_step", "optimizer_zero_grad", "on_before_zero_grad")
 _BEFORE_UPDATE = ("backward", "on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
 
 
 def _overrides(module: Any, namespace: Any, hooks: tuple[str, ...]) -> bool:
-    owners = [(module, namespace.LightningModule), *((each, namespace.Callback) for each in module.trainer.callbacks)]
+    # The monitor has the stock hooks of both namespaces, and each would take the other's for overrides.
+    callbacks = [each for each in module.trainer.callbacks if type(each) is not MegaTrainMonitor]
+    owners = [(module, namespace.LightningModule), *((each, namespace.Callback) for each in callbacks)]
     return any(
         hook in vars(owner) or is_overridden(hook, owner, base)
         for owner, base in owners

@@ -47,7 +47,7 @@ class Board:
         self._own["tags"][count % 2], self._own["texts"][count % 2] = tag, doing.encode()[:_TEXT]
         _fence()
         self._own["meetings"] = count
-        self._await(lambda: np.flatnonzero(self._rows["meetings"] < count).tolist(), doing)
+        self._await(lambda: np.flatnonzero(self._rows["meetings"] < count).tolist(), doing, timeline.RANKS)
         for rank, row in zip(self._ranks, self._rows, strict=True):
             if row["tags"][count % 2] != tag:
                 raise RankError(
@@ -64,11 +64,11 @@ class Board:
         self._updates[index] = count
 
     def await_mark(self, index: int, count: int, owner: int) -> None:
-        self._await(lambda: [owner] if self._updates[index] < count else [], "waits for an update")
+        self._await(lambda: [owner] if self._updates[index] < count else [], "waits for an update", timeline.UPDATE)
 
-    def _await(self, missing: Callable[[], list[int]], doing: str) -> None:
+    def _await(self, missing: Callable[[], list[int]], doing: str, cause: str) -> None:
         if missing():
-            with timeline.stalling():
+            with timeline.stalling(cause):
                 start = checked = time.monotonic()
                 while late := missing():
                     if (now := time.monotonic()) - checked > _CHECK_EVERY:

@@ -122,7 +122,7 @@ class Team:
     def exchanging(self) -> Iterator[None]:
         """Wraps a wait for a collective, whose own error would only name an address."""
         try:
-            with timeline.stalling(), torch._C._DisableTorchDispatch():
+            with timeline.stalling(timeline.RANKS), torch._C._DisableTorchDispatch():
                 yield
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError) or "gloo" not in str(error).lower():

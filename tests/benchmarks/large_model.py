@@ -7,7 +7,7 @@ import harness
 import lightning as L
 import torch
 
-from lightning_megatrain.cli.llama import Llama, Shape
+from lightning_megatrain.estimates.llama import Llama, Shape
 from lightning_megatrain.memory.sizes import format_size
 from lightning_megatrain.memory.system import peak_resident_bytes, resident_bytes
 

@@ -5,10 +5,11 @@ import harness
 import pytest
 import torch
 
-from lightning_megatrain.cli import bench, zero3
-from lightning_megatrain.cli.bench_table import print_report
-from lightning_megatrain.cli.llama import NAMED_SHAPES, Llama, Shape
+from lightning_megatrain.cli.bench import command as bench
+from lightning_megatrain.cli.bench import zero3
+from lightning_megatrain.cli.bench.table import print_report
 from lightning_megatrain.cli.main import main
+from lightning_megatrain.estimates.llama import NAMED_SHAPES, Llama, Shape
 
 SMALL = ["bench", "--params", "2M", "--length", "16", "--steps", "1"]
 

@@ -12,10 +12,11 @@ import harness
 import pytest
 import torch
 
-from lightning_megatrain.cli import bench, measure, processes
-from lightning_megatrain.cli.bench_table import print_report
-from lightning_megatrain.cli.llama import Shape
+from lightning_megatrain.cli.bench import command as bench
+from lightning_megatrain.cli.bench import measure, processes
+from lightning_megatrain.cli.bench.table import print_report
 from lightning_megatrain.cli.main import main
+from lightning_megatrain.estimates.llama import Shape
 from lightning_megatrain.plugins.trial import Setup
 
 pytestmark = pytest.mark.skipif(

@@ -7,10 +7,10 @@ import harness
 import pytest
 import torch
 
-from lightning_megatrain.cli import measure
-from lightning_megatrain.cli.agreement import compare_losses
-from lightning_megatrain.cli.contenders import CONTENDERS
-from lightning_megatrain.cli.llama import Shape
+from lightning_megatrain.cli.bench import measure
+from lightning_megatrain.cli.bench.agreement import compare_losses
+from lightning_megatrain.cli.bench.contenders import CONTENDERS
+from lightning_megatrain.estimates.llama import Shape
 from lightning_megatrain.plugins.trial import Setup
 
 SHAPE = Shape(64, 2, 256, 64, head=16, queries_per_key=2)

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..memory import cuda
-from ..memory.timeline import Timeline
-from ..plugins.trial import Job, Setup, resolve
+from ...estimates.llama import Shape, empty_llama, seeded_llama, seeded_tokens
+from ...memory import cuda
+from ...memory.timeline import Timeline
+from ...plugins.trial import Job, Setup, resolve
 from . import process_group
 from .contenders import CONTENDERS
 from .host_memory import PeakMemory, SharedMemory
-from .llama import Shape, empty_llama, seeded_llama, seeded_tokens
 from .processes import OUT_OF_DEVICE_MEMORY, Rank
 
 WARM_UP_STEPS = 2

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from ..plugins.trial import Job
-from .llama import Llama, checkpoint_layers
+from ...estimates.llama import Llama, checkpoint_layers
+from ...plugins.trial import Job
 from .process_group import PARAMETER_DTYPES
 
 

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable
 
-from ..memory.system import peak_resident_bytes, proportional_bytes, resident_bytes, return_freed_memory
+from ...memory.system import peak_resident_bytes, proportional_bytes, resident_bytes, return_freed_memory
 
 
 class PeakMemory:

@@ -11,23 +11,23 @@ from typing import Any
 import torch
 from rich.console import Console
 
-from ..config import resolve_config
-from ..memory.cuda import fastest_precision, shares_host_memory
-from ..plugins.trial import Setup, resolve
+from ...config import resolve_config
+from ...estimates.llama import Shape
+from ...memory.cuda import fastest_precision, shares_host_memory
+from ...plugins.trial import Setup, resolve
+from ..flags import BENCHED
 from . import zero3
 from .agreement import compare_losses, is_lossy
-from .bench_table import ROWS, print_report
 from .contenders import CONTENDERS
-from .kernel_bench import time_kernels
-from .llama import Shape
+from .kernels import time_kernels
 from .measure import adamw_settings, combine, measure, measure_rank
 from .processes import OUT_OF_DEVICE_MEMORY, cores, run_alone, run_ranks
+from .table import ROWS, print_report
 
-CHOICES = (*CONTENDERS, "host_kernel")
 _LARGEST_KERNEL_TEST = 2**26
 
 
-def bench(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> int:
     # Bad settings are refused before anything is started.
     lossy = is_lossy(resolve_config("exact", arguments.config, {"device_memory": arguments.device_memory}))
     device, precision = resolve(arguments.accelerator, arguments.precision or fastest_precision(arguments.accelerator))
@@ -37,7 +37,7 @@ def bench(arguments: argparse.Namespace) -> int:
     flags = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Setup)}
     shape, setup = arguments.params, dataclasses.replace(Setup(**flags), precision=precision)
     report = {"parameters": shape.parameters(), **dataclasses.asdict(shape), **dataclasses.asdict(setup)}
-    chosen = [name for name in CHOICES if name in arguments.contenders]
+    chosen = [name for name in BENCHED if name in arguments.contenders]
     report |= {"adamw": adamw_settings(shape), "contenders": chosen}
     if setup.trace is not None and "megatrain" not in chosen:
         raise ValueError("--trace records megatrain, so --contenders must include it.")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..config import MegaTrainConfig, saves_memory
+from ...config import MegaTrainConfig, saves_memory
 
 _TOLERANCES = {"64-true": 1e-4, "32-true": 1e-4, "16-mixed": 5e-3, "bf16-mixed": 5e-3}
 _TOLERANCE_WITHOUT_MASTER = 2e-2

@@ -1,8 +1,8 @@
-"""A Llama-shaped model with random weights, so that the benchmark needs neither Transformers nor a download."""
+"""A Llama-shaped model with random weights, for the benchmark and for a plan that knows only a size."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -31,6 +31,13 @@ class Shape:
             if depth >= 8 or width == _HEAD:
                 return cls(width, max(depth, 1), vocabulary, _inner(width))
             width -= _HEAD
+
+    @classmethod
+    def closest(cls, parameters: int) -> "Shape":
+        """The same, with the feed-forward's width taking up what whole layers leave over."""
+        shape = cls.of(parameters)
+        change = round((parameters - shape.parameters()) / (3 * shape.depth * shape.width))
+        return replace(shape, inner=max(shape.inner + change, 1))
 
     def parameters(self) -> int:
         with torch.device("meta"):

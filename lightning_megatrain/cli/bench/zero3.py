@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..plugins.trial import Job
+from ...estimates.llama import Llama, checkpoint_layers
+from ...plugins.trial import Job
 from . import process_group
-from .llama import Llama, checkpoint_layers
 
 
 def is_installed() -> bool:

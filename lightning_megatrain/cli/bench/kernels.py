@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from ..memory.arena import HostMemory, Purpose
-from ..memory.workers import Workers
-from ..optim.adam_kernel import AdamScalars, adam_tasks
+from ...memory.arena import HostMemory, Purpose
+from ...memory.workers import Workers
+from ...optim.adam_kernel import AdamScalars, adam_tasks
 from . import zero3
 
 _TENSOR = 2**22

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
-from ..plugins.trial import Job, train_plain, train_streamed
+from ...estimates.llama import Llama, checkpoint_layers
+from ...plugins.trial import Job, train_plain, train_streamed
 from . import fsdp2, process_group, zero3
-from .llama import Llama, checkpoint_layers
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,75 @@
+"""``megatrain plan``."""
+
+import argparse
+import json
+from collections.abc import Iterator
+
+from rich import box
+from rich.table import Table
+
+from ..estimates.report import Estimate, Report, plan
+from ..memory.sizes import format_count, format_seconds, format_size
+from .terminal import console, quiet
+
+
+def run(arguments: argparse.Namespace) -> int:
+    options = {name: value for name, value in vars(arguments).items() if name != "json"}
+    with quiet():
+        report = plan(**options)
+    if arguments.json:
+        print(json.dumps(report.as_dict(), indent=2))
+        return 0
+    screen = console()
+    for part in (*_heading(report), _table(report), *_verdict(report)):
+        screen.print(part)
+    return 0
+
+
+def _heading(report: Report) -> Iterator[str]:
+    total = report.parameters
+    parts = [f"{format_count(report.active_parameters)} active"] * (report.active_parameters != total)
+    parts += [f"{format_count(report.trainable_parameters)} trainable"] * (report.trainable_parameters != total)
+    yield f"Model: {report.model}, {format_count(total)} parameters" + (f" ({', '.join(parts)})" if parts else "")
+    count = "".join(f"{number} x " for number in (report.machines, report.gpus) if number > 1)
+    memory = "" if report.device_memory is None else f" with {format_size(report.device_memory)}"
+    origin = " (this machine, measured)" * report.is_measured
+    yield f"Machine: {count}{report.gpu}{memory}{origin}, {format_size(report.host_memory)} of RAM"
+    steps = f", {report.accumulate} micro-batches a step" * (report.accumulate > 1)
+    yield f"Job: {format_count(report.tokens)} tokens in sequences of {report.length:,}{steps}, AdamW with clipping"
+    yield "All figures are estimates."
+
+
+def _table(report: Report) -> Table:
+    estimates, streams = report.presets.values(), report.device_memory is not None
+    table = Table("", *report.presets, box=box.SIMPLE_HEAD, pad_edge=False)
+    rows = {
+        "fits": lambda each: "yes" if each.fits else f"no: {each.lacks}",
+        "RAM": lambda each: format_size(each.host_bytes),
+        "device memory": lambda each: format_size(each.device_bytes),
+        "batch size": lambda each: str(each.batch_size),
+        "batch that hides the link": lambda each: str(-(-each.hiding_tokens // report.length)),
+        "tokens/s": lambda each: f"{each.tokens_per_second:,.{int(each.tokens_per_second < 10)}f}",
+        "time": lambda each: format_seconds(each.seconds),
+        "bottleneck": lambda each: each.bottleneck,
+    }
+    for label, show in rows.items():
+        if streams or not ("device" in label or "link" in label):
+            table.add_row(label, *map(show, estimates))
+    return table
+
+
+def _verdict(report: Report) -> Iterator[str]:
+    best = report.presets[report.preset]
+    if not best.fits:
+        yield f"No preset fits. {way_out(best, report.trainable_parameters < report.parameters)} The closest is:"
+    else:
+        lossy = "" if best.preset == "exact" else ", since exact does not fit. It changes the results a little"
+        yield f"Use {best.preset}{lossy}. With `import lightning_megatrain` and batch_size={best.batch_size}:"
+    yield best.trainer
+
+
+def way_out(estimate: Estimate, has_adapters: bool) -> str:
+    if "GPU" in (estimate.lacks or ""):
+        return "The GPU needs a smaller --length or --batch-size."
+    lora = "" if has_adapters else "Try --lora. "
+    return f"{lora}{estimate.preset} needs {format_size(estimate.host_bytes)} of RAM, or the `disk` setting."

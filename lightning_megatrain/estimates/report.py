@@ -1,0 +1,255 @@
+"""``plan``: every preset's estimate for a model, a machine and a job."""
+
+import dataclasses
+import math
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from ..config import PRESETS, MegaTrainConfig, resolve_config
+from ..memory.sizes import parse_count, parse_size
+from ..memory.system import available_host_bytes, resident_bytes
+from ..planning.cost import Hardware
+from . import machine as this_machine
+from .cards import Card, card_named, usual_ram_bandwidth
+from .estimate import Batch, Estimator, Machine
+from .model import Model, add_adapters, from_count, from_pretrained
+
+PREFERRED = ("exact", "8bit", "lean")
+"""The first keep the user's optimizer. Wherever ``muon`` fits, ``8bit`` does."""
+_FROZEN = {"8bit": "int8", "lean": "int4"}
+_LENGTH, _TOKENS, _UNIFIED_TOKENS = 2048, 16_384, 512
+_LIMITS = {"gpus": 64, "machines": 4096, "lora": 4096, "batch_size": 2**20, "length": 2**24, "accumulate": 2**20}
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Of one preset. Memory is for each machine and each device, and speed is for all together."""
+
+    preset: str
+    fits: bool
+    lacks: str | None
+    host_bytes: int
+    device_bytes: int
+    hiding_tokens: int | None
+    batch_size: int
+    tokens_per_second: float
+    seconds: float
+    bottleneck: str
+    precision: str
+    trainer: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """What :func:`plan` returns. The first seven fields are those of the recommended preset."""
+
+    preset: str
+    fits: bool
+    tokens_per_second: float
+    seconds: float
+    host_bytes: int
+    device_bytes: int
+    trainer: str
+    model: str
+    parameters: int
+    active_parameters: int
+    trainable_parameters: int
+    gpu: str
+    gpus: int
+    machines: int
+    is_measured: bool
+    host_memory: int
+    device_memory: int | None
+    tokens: int
+    length: int
+    accumulate: int
+    presets: dict[str, Estimate]
+
+    def as_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+def settings_of(preset: str, lora: int | None) -> dict[str, Any]:
+    """Beyond the preset's own. Under LoRA almost all weights are frozen, so a preset saves on those."""
+    return {"frozen_weights": _FROZEN[preset]} if lora and preset in _FROZEN else {}
+
+
+def plan(
+    model: str | os.PathLike[str] | Any | None = None,
+    *,
+    params: int | str | None = None,
+    active_params: int | str | None = None,
+    lora: int | None = None,
+    gpu: str | None = None,
+    gpus: int = 1,
+    machines: int = 1,
+    host_memory: int | str | None = None,
+    device_memory: int | str | None = None,
+    ram_bandwidth: int | str | None = None,
+    network: int | str = "12.5GB",
+    tokens: int | str = "100M",
+    batch_size: int | None = None,
+    length: int | None = None,
+    accumulate: int = 1,
+) -> Report:
+    """Estimate whether a model fits, and how long training takes, under each preset. No weights are loaded.
+
+    Args:
+        model: A Hugging Face name, a folder, a ``config.json`` or a Transformers config.
+        params: Or only a size, such as ``"120B"``, for a model with Llama's proportions.
+        active_params: With ``params``, those of a mixture of experts that each token uses.
+        lora: The rank of adapters, if only those are trained.
+        gpu: A known card, such as ``"4090"``. By default this machine is measured.
+        gpus: In each machine.
+        machines: How many there are.
+        host_memory: The RAM that a run may take on each. By default, what is free here.
+        device_memory: The same for each GPU. By default, all of it.
+        ram_bandwidth: Bytes a second. By default, that of the host which such a card usually sits in.
+        network: Bytes a second between machines.
+        tokens: How many to train on.
+        batch_size: Sequences in a micro-batch, on each GPU. By default, enough for 16k tokens and to hide the link, or
+            as many as fit.
+        length: Tokens in a sequence. By default 2,048, or the most that the model takes.
+        accumulate: Micro-batches in a step.
+    """
+    counts = dict(gpus=gpus, machines=machines, lora=lora, batch_size=batch_size, length=length, accumulate=accumulate)
+    for name, value in counts.items():
+        if value is not None and not (isinstance(value, int) and 1 <= value <= _LIMITS[name]):
+            raise ValueError(f"{name} must be a whole number from 1 to {_LIMITS[name]:,}, but got {value!r}.")
+    if (model is None) == (params is None) or (active_params is not None and params is None):
+        raise ValueError("Give either a model, or its number of parameters with that of the active ones if you like.")
+    total, known = _count("tokens", tokens), None if gpu is None else card_named(gpu)
+    if params is None:
+        described = from_pretrained(model)
+    else:
+        described = from_count(
+            _count("params", params), None if active_params is None else _count("active", active_params)
+        )
+    if lora is not None:
+        add_adapters(described, lora)
+    card = known or this_machine.measure(this_machine.default_device()).card
+    sizes = dict(host_memory=host_memory, device_memory=device_memory, ram_bandwidth=ram_bandwidth, network=network)
+    given = {name: _size(name, value) for name, value in sizes.items() if value is not None}
+    machine = _machine(card, known is None, gpus, machines, given)
+    batch = Batch(batch_size or 0, length or min(_LENGTH, described.longest or _LENGTH), accumulate)
+    return _report(described, machine, batch, total, lora, is_measured=known is None)
+
+
+def _count(name: str, value: int | str) -> int:
+    if (count := parse_count(str(value))) < 1:
+        raise ValueError(f"{name} must be at least 1, but got {value!r}.")
+    return count
+
+
+def _size(name: str, value: int | str) -> int:
+    try:
+        size = parse_size(str(value))
+    except ValueError:
+        size = 0
+    if size < 2**20:
+        raise ValueError(f"{name} must be a size with its unit, such as '64GB', but got {value!r}.")
+    return size
+
+
+def _machine(card: Card, is_measured: bool, gpus: int, machines: int, given: dict[str, int]) -> Machine:
+    if card.memory is None and (gpus > 1 or "device_memory" in given):
+        raise ValueError(
+            f"On {card.name} the host's memory is the device's. Name a GPU, or give only the host's memory."
+        )
+    card = dataclasses.replace(card, memory=given.get("device_memory", card.memory))
+    ram = given.get("ram_bandwidth", card.ram if is_measured else usual_ram_bandwidth(card, gpus))
+    hardware = Hardware(card.flops, card.link, ram, devices=gpus, machines=machines, fabric=card.fabric)
+    hardware = dataclasses.replace(hardware, network=given.get("network", math.inf))
+    return Machine(card, hardware, given.get("host_memory") or _free_bytes())
+
+
+def _free_bytes() -> int:
+    """An estimate includes Python and the libraries, which this process has loaded already."""
+    return available_host_bytes() + resident_bytes()
+
+
+def on_this_machine(device: Any, gpus: int, host_memory: int | None) -> Machine:
+    card = this_machine.measure(device).card
+    hardware = Hardware(card.flops / (gpus if card.memory is None else 1), card.link, card.ram, devices=gpus)
+    return Machine(card, hardware, min(filter(None, (host_memory, _free_bytes()))))
+
+
+def _report(model: Model, machine: Machine, batch: Batch, tokens: int, lora: int | None, is_measured: bool) -> Report:
+    configs = {preset: resolve_config(preset, {}, settings_of(preset, lora)) for preset in PRESETS}
+    presets = {preset: estimate(preset, config, model, machine, batch, tokens) for preset, config in configs.items()}
+    best = presets[next((preset for preset in PREFERRED if presets[preset].fits), PREFERRED[-1])]
+    return Report(
+        **{name: getattr(best, name) for name in list(Report.__annotations__)[:7]},
+        model=model.name,
+        parameters=model.parameters,
+        active_parameters=model.active,
+        trainable_parameters=model.trainable,
+        gpu=machine.card.name,
+        gpus=machine.hardware.devices,
+        machines=machine.hardware.machines,
+        is_measured=is_measured,
+        host_memory=machine.host_memory,
+        device_memory=machine.card.memory,
+        tokens=tokens,
+        length=batch.length,
+        accumulate=batch.accumulate,
+        presets=presets,
+    )
+
+
+def estimate(
+    preset: str, config: MegaTrainConfig, model: Model, machine: Machine, batch: Batch, tokens: int
+) -> Estimate:
+    """For a batch of size 0, it chooses one."""
+    hardware, precision = machine.hardware, _precision(machine.card, config)
+    settings = {} if config.frozen_weights == "native" else {"frozen_weights": config.frozen_weights}
+    estimator = Estimator(model, machine, config, precision)
+    hiding = estimator.hiding_tokens(batch.length)
+    if not batch.size:
+        wanted = math.ceil((_UNIFIED_TOKENS if hiding is None else max(hiding, _TOKENS)) / batch.length)
+        batch = _largest_fitting(estimator, dataclasses.replace(batch, size=wanted))
+    outcome = estimator.outcome(batch)
+    rate = hardware.devices * hardware.machines * batch.tokens * batch.accumulate / outcome.step_seconds
+    return Estimate(
+        preset=preset,
+        fits=outcome.lacks is None,
+        lacks=outcome.lacks,
+        host_bytes=outcome.host_bytes,
+        device_bytes=outcome.device_bytes,
+        hiding_tokens=hiding,
+        batch_size=batch.size,
+        tokens_per_second=rate,
+        seconds=tokens / rate,
+        bottleneck=outcome.bottleneck,
+        precision=precision,
+        trainer=_trainer_line(preset, settings, hardware, precision, batch),
+    )
+
+
+def _precision(card: Card, config: MegaTrainConfig) -> str:
+    """A folded gradient cannot wait to see whether its step overflows."""
+    return "32-true" if card.precision == "16-mixed" and config.gradients == "fold" else card.precision
+
+
+def _largest_fitting(estimator: Estimator, batch: Batch) -> Batch:
+    """If the RAM is too small for any, the largest that the GPU takes."""
+    smallest = dataclasses.replace(batch, size=1)
+    excused = estimator.shortages(smallest) & {"RAM"}
+    low, high = 1, batch.size
+    while low < high:
+        middle = (low + high + 1) // 2
+        fits = estimator.shortages(dataclasses.replace(batch, size=middle)) <= excused
+        low, high = (middle, high) if fits else (low, middle - 1)
+    return dataclasses.replace(batch, size=low)
+
+
+def _trainer_line(preset: str, settings: dict[str, Any], hardware: Hardware, precision: str, batch: Batch) -> str:
+    strategy = '"megatrain"' if preset == "exact" else f'"megatrain_{preset}"'
+    if settings:
+        listed = ", ".join(f'{name}="{value}"' for name, value in ({"preset": preset} | settings).items())
+        strategy = f"MegaTrainStrategy({listed})"
+    arguments = [f"strategy={strategy}", f"devices={hardware.devices}"]
+    arguments += [f"num_nodes={hardware.machines}"] * (hardware.machines > 1) + [f'precision="{precision}"']
+    arguments += [f"accumulate_grad_batches={batch.accumulate}"] * (batch.accumulate > 1)
+    return f"Trainer({', '.join(arguments)}, gradient_clip_val=1.0)"

@@ -1,0 +1,126 @@
+import json
+import random
+
+import pytest
+import transformers as T
+
+from lightning_megatrain import plan
+from lightning_megatrain.cli.main import main
+
+ROOMY = dict(gpu="4090", host_memory="4TB")
+SMALL = dict(hidden_size=256, intermediate_size=512, num_hidden_layers=3, num_attention_heads=4, vocab_size=2000)
+
+
+def test_ram_grows_by_the_measured_bytes_for_each_parameter():
+    small, large = (plan(T.LlamaConfig(num_hidden_layers=depth), batch_size=1, length=8, **ROOMY) for depth in (4, 8))
+    added = large.parameters - small.parameters
+    for preset, measured in dict(exact=14.08, muon=10.09, lean=2.8, **{"8bit": 6.19}).items():
+        assert (large.presets[preset].host_bytes - small.presets[preset].host_bytes) / added == pytest.approx(
+            measured, rel=0.06
+        )
+
+
+def test_the_first_preset_that_fits_is_recommended_and_its_line_runs():
+    import lightning as L
+
+    from lightning_megatrain import MegaTrainStrategy
+
+    for memory, lora, preset, fits in [
+        ("64GB", None, "exact", True),
+        ("20GB", None, "8bit", True),
+        ("4.8GB", 8, "lean", True),
+        ("3GB", None, "lean", False),
+    ]:
+        report = plan(params="2B", gpu="RTX 3080", host_memory=memory, lora=lora, accumulate=1, batch_size=1)
+        assert (report.preset, report.fits) == (preset, fits) and report.fits == (
+            report.host_bytes <= report.host_memory
+        )
+        trainer = eval(report.trainer, dict(Trainer=L.Trainer, MegaTrainStrategy=MegaTrainStrategy))
+        assert (trainer.strategy.config.state == "native") == (preset == "exact")
+        assert trainer.strategy.config.frozen_weights == ("int4" if lora else "native")
+
+
+def test_speed_stays_under_the_ceiling_and_a_small_batch_is_bound_by_the_link():
+    large, small = (
+        plan(
+            params="3B", batch_size=size, length=512, accumulate=16, device_memory="3GB" if size == 1 else None, **ROOMY
+        )
+        for size in (32, 1)
+    )
+    exact = large.presets["exact"]
+    assert 0.5 < large.tokens_per_second * 8 * 3e9 / 165e12 < 1.1 and exact.bottleneck == "compute"
+    assert exact.hiding_tokens == pytest.approx(165e12 / 25e9, rel=0.05)
+    assert (
+        small.presets["exact"].bottleneck in ("link", "RAM") and small.tokens_per_second < large.tokens_per_second / 3
+    )
+    assert large.seconds == pytest.approx(1e8 / large.tokens_per_second)
+
+
+def test_a_batch_is_chosen_that_fits_and_one_that_cannot_is_reported():
+    assert 1 <= plan(params="3B", device_memory="3GB", **ROOMY).presets["exact"].batch_size < 8
+    assert plan(params="3B", batch_size=512, **ROOMY).presets["exact"].lacks == "GPU"
+
+
+def test_experts_count_for_memory_and_only_the_active_ones_for_time():
+    report = plan(T.MixtralConfig(), batch_size=1, **ROOMY)
+    assert (report.parameters, report.active_parameters) == (46_702_792_704, 12_879_925_248)  # As Mistral says.
+    assert report.presets["exact"].hiding_tokens > 3 * 165e12 / 25e9
+    sized = plan(params="4B", active_params="1B", **ROOMY)
+    assert (sized.parameters, sized.active_parameters) == (pytest.approx(4e9, rel=0.1), pytest.approx(1e9, rel=0.01))
+    dense = plan(params="4B", **ROOMY)
+    assert sized.tokens_per_second > 1.5 * dense.tokens_per_second and sized.host_bytes > 0.85 * dense.host_bytes
+
+
+def test_more_gpus_share_the_ram_and_a_slow_network_holds_machines_back():
+    one, eight = (plan(params="8B", gpu="h200", gpus=count, host_memory="1TB", accumulate=4) for count in (1, 8))
+    assert eight.host_bytes < 1.6 * one.host_bytes and 4 < eight.tokens_per_second / one.tokens_per_second < 9.5
+    assert plan(params="1B", gpu="h200", machines=2, network="125MB").presets["exact"].bottleneck == "network"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_size_gives_a_model_of_that_size(seed):
+    count = int(10 ** random.Random(seed).uniform(6, 9.5))
+    assert plan(params=count, gpu="mac").parameters == pytest.approx(count, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "config", [T.GPT2Config, T.T5Config, T.BertConfig, T.MambaConfig], ids=lambda kind: kind.__name__
+)
+def test_other_architectures(config):
+    report = plan(config(), **ROOMY)
+    assert report.fits and report.tokens_per_second > 0 and report.host_bytes > 14 * report.parameters
+
+
+def test_the_command_reads_a_folder_or_a_config_and_measures_this_machine(tmp_path, capsys):
+    (config := T.LlamaConfig(**SMALL)).save_pretrained(tmp_path)
+    (tmp_path / "saved.JSON").write_text(config.to_json_string(), encoding="utf-16", newline="\r\n")
+    reports = []
+    for path in (tmp_path, tmp_path / "saved.JSON"):
+        assert main(["plan", "--model", str(path), "--host-memory", "8 GiB", "--tokens", "1B", "--json"]) == 0
+        reports.append(json.loads(capsys.readouterr().out) | {"model": None})
+    assert reports[0] == reports[1] and reports[0]["is_measured"]
+    best = reports[0]["presets"]["exact"]
+    assert all(
+        reports[0][key] == best[key] for key in ("fits", "tokens_per_second", "seconds", "host_bytes", "device_bytes")
+    )
+    assert main(["plan", "--model", str(tmp_path)]) == 0
+    assert "estimates" in (printed := capsys.readouterr().out) and printed.splitlines()[-1].startswith("Trainer(")
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--params 7B --gpu 4091", "Did you mean '4090'"),
+        ("--params 7", "from 100K"),
+        ("--params 900T", "to 10T"),
+        ("--params 1B --active-params 2B", "no more than all"),
+        ("--params 1B --host-memory 64", "with its unit"),
+        ("--params 1B --gpus 1M", "gpus must be"),
+        ("--params 1B --gpu mac --gpus 2", "the host's memory"),
+        ("--model ./no/such/folder", "no folder here"),
+        ("--model README.md", "Cannot read the model"),
+    ],
+)
+def test_a_mistake_gives_one_line(flags, message, capsys):
+    assert main(["plan", *flags.split()]) == 2
+    assert message in (printed := capsys.readouterr().err) and printed.count("\n") == 1
