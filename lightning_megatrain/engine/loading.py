@@ -44,8 +44,9 @@ def load_weights(
         The names that only the module has, and those that only the files have.
     """
     path = safetensors.as_path(path)
-    found = _without_wrapper(safetensors.read(path), named_tensors(module))
-    tensors, prefix = named_tensors(module), _prefix(module, found, path)
+    tensors = named_tensors(module)
+    found = _without_wrapper(safetensors.read(path), tensors)
+    prefix = _prefix(tensors, found, path)
     pairs: dict[object, tuple[Tensor, Tensor]] = {}
     for name, (value, file) in found.items():
         if (tensor := tensors.get(prefix + name)) is not None:
@@ -101,10 +102,10 @@ def leave_files(module: nn.Module) -> None:
             owner.data = pages.copy_and_release(torch.empty_like(data), data)
 
 
-def _prefix(module: nn.Module, names: Mapping[str, Any], path: Path) -> str:
+def _prefix(tensors: Mapping[str, Tensor], names: Mapping[str, Any], path: Path) -> str:
     """Of the submodule that has most of these names."""
     counts: dict[str, int] = {}
-    for key in named_tensors(module):
+    for key in tensors:
         for start in (0, *(index + 1 for index, letter in enumerate(key) if letter == ".")):
             if key[start:] in names:
                 counts[key[:start]] = counts.get(key[:start], 0) + 1

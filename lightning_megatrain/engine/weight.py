@@ -167,6 +167,9 @@ class Weight:
     def to_upload(self, dtype: torch.dtype) -> Tensor:
         """The host tensor of a weight that is not packed, or its mirror."""
         self.await_update()
+        return self._host_as(dtype)
+
+    def _host_as(self, dtype: torch.dtype) -> Tensor:
         return self.host if dtype is self.host.dtype else self._current_mirror(dtype)
 
     def upload(self, dtype: torch.dtype) -> Upload:
@@ -178,7 +181,7 @@ class Weight:
             )
         link, store = self.weights.link, self.store
         if store is None:
-            upload = link.upload(self.to_upload(dtype))
+            upload = link.upload(self._host_as(dtype))
         elif store.codec.dtype is dtype:
             upload = link.upload(store.data.view(dtype).as_strided(self.host.shape, self.host.stride()))
         else:

@@ -29,7 +29,8 @@ class Waits:
     def __init__(self, device: torch.device) -> None:
         self._device = None if cuda.shares_host_memory(device) else device
         self._marked: list[tuple[str, str, Any, Any]] = []
-        self._origin, self._end = self._mark(), None
+        self._origin = self._mark()
+        self._end: Any = None
         _open.append(self)
 
     def _mark(self) -> Any:

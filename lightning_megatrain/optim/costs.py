@@ -51,7 +51,7 @@ def trainables(engine: Engine, stepper: Stepper | None) -> Iterator[Trainable]:
     for weight in sorted((weight for weight in engine.weights if weight.is_trainable), key=lambda weight: weight.turn):
         member, native = members.get(id(weight.parameter)), weight.host.nbytes
         travels = min((source.nbytes for source in weight.sources), default=native)
-        sizes = weight.host.numel(), native, travels, weight.store and weight.store.data.numel()
+        sizes = weight.host.numel(), native, travels, None if weight.store is None else weight.store.data.numel()
         if stepper is None or member is None:
             yield Trainable(*sizes, 2 * native)
         elif member.route == muon.ADAM:

@@ -79,7 +79,7 @@ class Team:
         count = 0
         for group in dist.distributed_c10d._world.pg_map.keys() - self._groups.values():
             with contextlib.suppress(RuntimeError):  # Not every backend counts.
-                count += group._get_sequence_number_for_group()
+                count += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
         return count
 
     def meet(self, doing: str) -> None:

@@ -46,7 +46,8 @@ class Tokens:
 
 def _packed(tokens: Tokens, length: int) -> Iterator[np.ndarray]:
     """Text runs on from one row into the next. A conversation is cut only if it is longer than a row."""
-    running, rows = np.empty(0, np.int32), []
+    running = np.empty(0, np.int32)
+    rows: list[np.ndarray] = []
     for each, is_chat in tokens:
         if not is_chat:
             running = np.concatenate([running, each])

@@ -15,7 +15,7 @@ _MARKS = (
 )
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _UNDECODED = "megatrain-undecoded"
-codecs.register_error(_UNDECODED, lambda error: ("\udc00", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_UNDECODED, lambda error: ("\udc00", error.end))
 
 
 class BadLine(ValueError):

@@ -182,7 +182,7 @@ def _lowered(value: Any) -> dict[str, Any]:
 def _messages(messages: Any) -> list[dict[str, Any]]:
     if not isinstance(messages, list):
         raise ValueError("`messages` must be a list.")
-    found = []
+    found: list[dict[str, Any]] = []
     for number, message in enumerate(map(_lowered, messages), 1):
         role, content = str(message.get("role")).strip().lower(), message.get("content")
         if isinstance(content, list) and all(is_text(_lowered(part).get("text")) for part in content):
