@@ -8,6 +8,7 @@ import contextlib
 import os
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import crew
@@ -72,8 +73,11 @@ def peak(row, ranks, width, depth):
     processes = [psutil.Process(process.pid) for process in team.processes]
 
     def sample():
-        while not stop.wait(0.2):
+        took = 0
+        while not stop.wait(max(0.05, 3 * took)):
+            start = time.monotonic()
             samples.append(proportional_bytes(processes))
+            took = time.monotonic() - start
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) if how == "load_weights" else None
