@@ -4,6 +4,9 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 OLDEST ?= .venv-oldest
 ARGS ?=
+# Byte-compiling all of torch and Transformers takes minutes, so Python compiles what it imports, once.
+INSTALL = -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-oldest lint benchmark gpu-check
 
@@ -31,10 +34,10 @@ gpu-check:
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet '$(TORCH)' --editable '.[test,lint,plots]'
+	$(VENV)/bin/python $(INSTALL) '$(TORCH)' --editable '.[test,lint,plots]'
 	touch $@
 
 $(OLDEST)/installed: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/python -m pip install --quiet 'torch==2.11.*' 'transformers==5.17.*' 'lightning==2.6.0' --editable '.[test]'
+	$(OLDEST)/bin/python $(INSTALL) 'torch==2.11.*' 'transformers==5.17.*' 'lightning==2.6.0' --editable '.[test]'
 	touch $@

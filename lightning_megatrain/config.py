@@ -31,6 +31,8 @@ _CHOICES = {
     "gradients": ("keep", "fold"),
     "link": ("native", "int8", "int4"),
 }
+LOSSY = ("optimizer", "weights", "frozen_weights", "state", "gradients", "link")
+"""The settings that change a run's results."""
 _SWITCHES = {"false": False, "true": True, "no": False, "yes": True, "off": False, "on": True, "0": False, "1": True}
 _ENVIRONMENT_VARIABLE = "MEGATRAIN_CONFIG"
 _LARGEST_FILE = 2**20
@@ -84,6 +86,10 @@ class MegaTrainConfig:
 
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | MegaTrainConfig
+
+
+def strategy_name(preset: str) -> str:
+    return "megatrain" if preset == "exact" else f"megatrain_{preset}"
 
 
 def saves_memory(config: MegaTrainConfig) -> bool:

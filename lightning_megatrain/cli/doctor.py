@@ -16,8 +16,8 @@ from ..estimates.machine import measure
 from ..memory import cuda
 from ..memory.sizes import format_count, format_size
 from ..memory.system import available_host_bytes
+from ..plugins.devices import resolve
 from ..plugins.self_check import losses_both_ways
-from ..plugins.trial import resolve
 from .bench.agreement import compare_losses
 from .terminal import console, quiet
 
@@ -56,7 +56,7 @@ def _facts(device: torch.device) -> dict[str, Any]:
         "upload_bytes_per_second": measured.upload,
         "download_bytes_per_second": measured.download,
         "pins": measured.pins,
-        "lanes": lanes(cuda.bus_address(device)),
+        "pcie_width": pcie_width(cuda.bus_address(device)),
         "ram_bytes_per_second": card.ram,
         "threads": torch.get_num_threads(),
         "free_host_bytes": available_host_bytes(),
@@ -64,7 +64,7 @@ def _facts(device: torch.device) -> dict[str, Any]:
     }
 
 
-def lanes(bus_address: str | None, root: Path = Path("/")) -> list[int] | None:
+def pcie_width(bus_address: str | None, root: Path = Path("/")) -> list[int] | None:
     """The PCIe lanes that a card has, and the most that it could use."""
     folder = root / "sys/bus/pci/devices" / str(bus_address)
     try:
@@ -81,7 +81,9 @@ def _self_check(accelerator: str, precision: str, device: torch.device) -> dict[
         return {"passed": False, "summary": summary, "traceback": traceback.format_exc()}
     agreement, ours = compare_losses(losses, precision, lossy=False), losses["megatrain"]
     difference = agreement["differences"]["megatrain"]
-    summary = f"loss {ours[0]:.3f} to {ours[-1]:.3f}, within {difference:.0e} of plain Lightning's"
+    summary = f"loss {ours[0]:.3f} to {ours[-1]:.3f}, " + (
+        f"within {difference:.0e} of plain Lightning's" if difference else "as plain Lightning's"
+    )
     return {"passed": not agreement["disagree"] and ours[-1] < ours[0], "summary": summary}
 
 
@@ -100,16 +102,16 @@ def findings(facts: dict[str, Any]) -> Iterator[str]:
         yield "Little RAM is free: at most {} parameters fit under exact, and {} under lean.".format(*sizes)
     if facts["ram_bytes_per_second"] < _SLOW_RAM:
         yield (
-            f"The RAM moves only {_rate(facts['ram_bytes_per_second'])} on {facts['threads']} threads, so updates are "
+            f"The RAM moves only {_rate(facts['ram_bytes_per_second'])} (threads: {facts['threads']}), so updates are "
             "slow. Raise accumulate_grad_batches, unset OMP_NUM_THREADS, or fill more memory channels."
         )
 
 
 def _link_findings(facts: dict[str, Any]) -> Iterator[str]:
     link = min(facts["upload_bytes_per_second"], facts["download_bytes_per_second"])
-    if facts["lanes"] and facts["lanes"][0] < facts["lanes"][1]:
+    if facts["pcie_width"] and facts["pcie_width"][0] < facts["pcie_width"][1]:
         yield "The PCIe link is narrow: {} of the card's {} lanes. Try the slot nearest the CPU.".format(
-            *facts["lanes"]
+            *facts["pcie_width"]
         )
     if link < _SLOW_LINK:
         yield (
@@ -139,6 +141,6 @@ def _table(facts: dict[str, Any]) -> Table:
         table.add_row("link", "{} up, {} down".format(*rates))
         table.add_row("pinning", "works" if facts["pins"] else "refused")
     table.add_row("RAM", f"{format_size(facts['free_host_bytes'])} free of {format_size(facts['host_bytes'])}")
-    table.add_row("RAM bandwidth", f"{_rate(facts['ram_bytes_per_second'])} on {facts['threads']} threads")
+    table.add_row("RAM bandwidth", f"{_rate(facts['ram_bytes_per_second'])} (threads: {facts['threads']})")
     table.add_row("self-check", f"{'passed' if check['passed'] else 'FAILED'}: {check['summary']}")
     return table

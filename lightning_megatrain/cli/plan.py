@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from rich import box
 from rich.table import Table
 
-from ..estimates.report import Estimate, Report, plan
+from ..estimates.estimate import Estimate
+from ..estimates.report import Report, plan
 from ..memory.sizes import format_count, format_seconds, format_size
 from .terminal import console, quiet
 
@@ -59,17 +60,23 @@ def _table(report: Report) -> Table:
 
 
 def _verdict(report: Report) -> Iterator[str]:
-    best = report.presets[report.preset]
+    best, has_adapters = report.presets[report.preset], report.trainable_parameters < report.parameters
     if not best.fits:
-        yield f"No preset fits. {way_out(best, report.trainable_parameters < report.parameters)} The closest is:"
+        yield f"No preset fits. {way_out(report.preset, best, has_adapters)} The closest is:"
     else:
-        lossy = "" if best.preset == "exact" else ", since exact does not fit. It changes the results a little"
-        yield f"Use {best.preset}{lossy}. With `import lightning_megatrain` and batch_size={best.batch_size}:"
-    yield best.trainer
+        lossy = "" if report.preset == "exact" else ", which is lossy, since exact does not fit"
+        imports = (
+            "from lightning_megatrain import MegaTrainStrategy"
+            if "Strategy" in report.trainer
+            else "import lightning_megatrain"
+        )
+        yield f"Use {report.preset}{lossy}. With `{imports}` and batch_size={best.batch_size}:"
+    yield report.trainer
 
 
-def way_out(estimate: Estimate, has_adapters: bool) -> str:
+def way_out(preset: str, estimate: Estimate, has_adapters: bool) -> str:
     if "GPU" in (estimate.lacks or ""):
         return "The GPU needs a smaller --length or --batch-size."
-    lora = "" if has_adapters else "Try --lora. "
-    return f"{lora}{estimate.preset} needs {format_size(estimate.host_bytes)} of RAM, or the `disk` setting."
+    tries = ["--lora"] * (not has_adapters) + ["a smaller --batch-size"] * (estimate.batch_size > 64)
+    advice = f"Try {' or '.join(tries)}. " if tries else ""
+    return f"{advice}{preset} needs {format_size(estimate.host_bytes)} of RAM, or the `disk` setting."

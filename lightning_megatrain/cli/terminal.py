@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -9,9 +10,24 @@ from typing import Any
 from rich.console import Console
 
 
+class _Console(Console):
+    """A run goes on when nobody reads any more, as when Ctrl-C has ended ``tee``, or a terminal has closed."""
+
+    def print(self, *objects: Any, **options: Any) -> None:
+        try:
+            super().print(*objects, **options)
+        except OSError:
+            self.on_broken_pipe()
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+        with contextlib.suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 def console(**options: Any) -> Console:
     """Names and paths are the user's text, so nothing in them is markup."""
-    return Console(highlight=False, markup=False, emoji=False, soft_wrap=True, **options)
+    return _Console(highlight=False, markup=False, emoji=False, soft_wrap=True, **options)
 
 
 @contextlib.contextmanager

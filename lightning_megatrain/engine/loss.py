@@ -43,7 +43,7 @@ def _chunks(rows: int, weight: Tensor) -> Iterator[slice]:
 
 
 @dataclass(frozen=True)
-class _Recipe:
+class _Formula:
     steps: tuple[Step, ...]
     options: dict[str, Any]
     autocast: dict[str, Any]
@@ -59,20 +59,20 @@ class _Recipe:
 
 class _Losses(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, recipe: _Recipe, layer_input: Tensor, *tensors: Any) -> Tensor:
-        ctx.recipe = recipe
+    def forward(ctx: Any, formula: _Formula, layer_input: Tensor, *tensors: Any) -> Tensor:
+        ctx.formula = formula
         ctx.save_for_backward(*tensors)
         hidden, weight, bias, target, scale = tensors
         chunks = _chunks(len(hidden), weight)
-        return torch.cat([recipe.chunk(hidden[rows], weight, bias, target[rows], scale) for rows in chunks])
+        return torch.cat([formula.chunk(hidden[rows], weight, bias, target[rows], scale) for rows in chunks])
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, target, scale = ctx.saved_tensors
         needed, nested = ctx.needs_input_grad[2:5], torch.is_grad_enabled()
         with torch.enable_grad():
-            if whole := ctx.recipe.watched():
-                losses, operands = ctx.recipe.losses(whole[0], target, scale), whole[1]
+            if whole := ctx.formula.watched():
+                losses, operands = ctx.formula.losses(whole[0], target, scale), whole[1]
                 leaves = [tensor for tensor, need in zip(operands, needed, strict=True) if need]
                 found = list(torch.autograd.grad(losses, leaves, upstream, retain_graph=True, create_graph=nested))
                 first, *rest = (found.pop(0) if need else None for need in needed)
@@ -87,7 +87,7 @@ class _Losses(torch.autograd.Function):
         for rows in _chunks(len(hidden), weight):
             with torch.enable_grad():
                 operands = hidden[rows], weight, bias
-                losses = ctx.recipe.chunk(*operands, target[rows], scale)
+                losses = ctx.formula.chunk(*operands, target[rows], scale)
             wanted = {index: operands[index] for index in range(3) if needed[index]}
             found = list(torch.autograd.grad(losses, list(wanted.values()), upstream[rows], create_graph=nested))
             for index in wanted:
@@ -117,8 +117,10 @@ def cross_entropy(
     """``hidden`` has a row for each element of ``target``. The keywords are those of torch's function."""
     kind = hidden.device.type
     autocast = dict(device_type=kind, dtype=torch.get_autocast_dtype(kind), enabled=torch.is_autocast_enabled(kind))
-    recipe = _Recipe(steps, dict(ignore_index=ignore_index, label_smoothing=label_smoothing), autocast, watched)
-    losses = _Losses.apply(recipe, layer_input, hidden.reshape(-1, hidden.shape[-1]), *head, target.reshape(-1), weight)
+    formula = _Formula(steps, dict(ignore_index=ignore_index, label_smoothing=label_smoothing), autocast, watched)
+    losses = _Losses.apply(
+        formula, layer_input, hidden.reshape(-1, hidden.shape[-1]), *head, target.reshape(-1), weight
+    )
     if reduction == "none":
         return losses.view(target.shape)
     total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))

@@ -13,6 +13,7 @@ import torch
 from ..memory import cuda
 from ..memory.arena import HostMemory, Purpose
 from ..memory.workers import Workers, pieces
+from ..planning import probe
 from .cards import Card
 
 _BYTES = 2**27
@@ -53,21 +54,18 @@ def measure(device: torch.device) -> Measured:
 
 
 def _seconds(device: torch.device, work: Callable[[], object]) -> float:
-    """The best of a few runs, since a busy machine only ever adds time."""
+    """The best of a few runs, since a busy machine only ever adds time. Events on MPS cannot time short work."""
 
-    def once() -> float:
-        if device.type == "cpu":
-            start = time.perf_counter()
-            work()
-            return time.perf_counter() - start
-        marks = [torch.Event(device, enable_timing=True) for _ in range(2)]
-        marks[0].record()
+    def on_the_clock() -> float:
+        start = time.perf_counter()
         work()
-        marks[1].record()
-        torch.accelerator.synchronize(device)
-        return marks[0].elapsed_time(marks[1]) / 1e3
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        return time.perf_counter() - start
 
-    return max(min(once() for _ in range(4)), 1e-9)
+    if not cuda.shares_host_memory(device):
+        return probe.seconds(device, work)
+    return max(min(on_the_clock() for _ in range(4)), 1e-9)
 
 
 def _flops(device: torch.device, dtype: torch.dtype, size: int) -> float:

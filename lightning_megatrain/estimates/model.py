@@ -21,6 +21,8 @@ class Matrix:
     parameter: Tensor
     share: float
     """Of its elements, that which one token is multiplied with."""
+    is_adapter: bool = False
+    """It saves the input that its frozen matrix then does not."""
 
     @property
     def active(self) -> float:
@@ -44,6 +46,8 @@ class Model:
     experts: int = 0
     longest: int | None = None
     """The longest sequence that it takes."""
+    unfused_heads: int = 0
+    """Of attention, if that makes all of its scores."""
 
     def blocks(self) -> list[Block]:
         return find_blocks(self.module, lambda _: False)
@@ -55,7 +59,7 @@ class Model:
                 if parameter.dim() >= 2 and "bias" not in name and not isinstance(owner, nn.Embedding):
                     is_stacked = parameter.dim() == 3 and len(parameter) == self.experts
                     is_routed = is_stacked or _is_in_expert_list(module, path, self.experts)
-                    found.append(Matrix(parameter, self.routed if is_routed else 1.0))
+                    found.append(Matrix(parameter, self.routed if is_routed else 1.0, "_lora_" in name))
         return found
 
     @property
@@ -104,7 +108,11 @@ def from_pretrained(model: Any) -> Model:
         config.model_type if model is config else str(model),
         _first_count(text, ("max_position_embeddings",)),
     )
-    return Model(name, module, width, min(chosen / experts, 1) if experts and chosen else 1, experts, longest or None)
+    heads = _first_count(text, ("num_attention_heads",)) * (
+        getattr(module, "config", config)._attn_implementation == "eager"
+    )
+    routed = min(chosen / experts, 1) if experts and chosen else 1
+    return Model(name, module, width, routed, experts, longest or None, heads)
 
 
 def _first_count(config: Any, names: tuple[str, ...]) -> int:
@@ -117,7 +125,9 @@ def add_adapters(model: Model, rank: int) -> None:
     model.module.requires_grad_(False)
     owners = [owner for block in model.blocks() if block.is_layer for owner in block.module.modules()]
     for owner in owners:
-        weight = owner._parameters.get("weight")
-        if weight is not None and weight.dim() == 2:
-            for name, side in zip(("lora_in", "lora_out"), weight.shape, strict=True):
-                owner.register_parameter(name, nn.Parameter(torch.empty(rank, side, device="meta")))
+        for name, weight in list(owner.named_parameters(recurse=False)):
+            is_stack = weight.dim() == 3 and len(weight) == model.experts
+            if is_stack or (name == "weight" and weight.dim() == 2):
+                for end, side in zip(("in", "out"), weight.shape[-2:], strict=True):
+                    adapter = torch.empty(*weight.shape[:-2], rank, side, device="meta")
+                    owner.register_parameter(f"{name}_lora_{end}", nn.Parameter(adapter))

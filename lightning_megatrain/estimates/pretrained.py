@@ -32,6 +32,8 @@ def config_of(model: Any) -> Any:
     if not isinstance(model, str | os.PathLike) or not str(model).strip():
         raise ValueError(f"The model must be a Hugging Face name, a folder or a config, but got {model!r}.")
     path = Path(model).expanduser()
+    if not os.path.exists(path) and (path.is_absolute() or str(model).startswith(".") or len(path.parts) > 2):
+        raise ValueError(f"Cannot read the model {str(model)!r}. It is no folder here.")
     try:
         if not os.path.exists(path):
             return transformers.AutoConfig.from_pretrained(str(model), trust_remote_code=False)

@@ -6,38 +6,21 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from ..config import PRESETS, MegaTrainConfig, resolve_config
+from ..config import PRESETS, resolve_config, strategy_name
 from ..memory.sizes import parse_count, parse_size
 from ..memory.system import available_host_bytes, resident_bytes
 from ..planning.cost import Hardware
 from . import machine as this_machine
 from .cards import Card, card_named, usual_ram_bandwidth
-from .estimate import Batch, Estimator, Machine
+from .estimate import Estimate, estimate
 from .model import Model, add_adapters, from_count, from_pretrained
+from .work import Batch, Machine
 
 PREFERRED = ("exact", "8bit", "lean")
 """The first keep the user's optimizer. Wherever ``muon`` fits, ``8bit`` does."""
 _FROZEN = {"8bit": "int8", "lean": "int4"}
-_LENGTH, _TOKENS, _UNIFIED_TOKENS = 2048, 16_384, 512
+_LENGTH = 2048
 _LIMITS = {"gpus": 64, "machines": 4096, "lora": 4096, "batch_size": 2**20, "length": 2**24, "accumulate": 2**20}
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """Of one preset. Memory is for each machine and each device, and speed is for all together."""
-
-    preset: str
-    fits: bool
-    lacks: str | None
-    host_bytes: int
-    device_bytes: int
-    hiding_tokens: int | None
-    batch_size: int
-    tokens_per_second: float
-    seconds: float
-    bottleneck: str
-    precision: str
-    trainer: str
 
 
 @dataclass(frozen=True)
@@ -126,6 +109,10 @@ def plan(
         described = from_count(
             _count("params", params), None if active_params is None else _count("active", active_params)
         )
+    if length is not None and length > (described.longest or length):
+        raise ValueError(
+            f"This model takes sequences of at most {described.longest:,} tokens, but length is {length:,}."
+        )
     if lora is not None:
         add_adapters(described, lora)
     card = known or this_machine.measure(this_machine.default_device()).card
@@ -177,10 +164,16 @@ def on_this_machine(device: Any, gpus: int, host_memory: int | None) -> Machine:
 
 def _report(model: Model, machine: Machine, batch: Batch, tokens: int, lora: int | None, is_measured: bool) -> Report:
     configs = {preset: resolve_config(preset, {}, settings_of(preset, lora)) for preset in PRESETS}
-    presets = {preset: estimate(preset, config, model, machine, batch, tokens) for preset, config in configs.items()}
-    best = presets[next((preset for preset in PREFERRED if presets[preset].fits), PREFERRED[-1])]
+    presets = {preset: estimate(config, model, machine, batch, tokens) for preset, config in configs.items()}
+    best = presets[preset := next((preset for preset in PREFERRED if presets[preset].fits), PREFERRED[-1])]
     return Report(
-        **{name: getattr(best, name) for name in list(Report.__annotations__)[:7]},
+        preset=preset,
+        fits=best.fits,
+        tokens_per_second=best.tokens_per_second,
+        seconds=best.seconds,
+        host_bytes=best.host_bytes,
+        device_bytes=best.device_bytes,
+        trainer=_trainer_line(preset, lora, machine.hardware, best.precision, batch),
         model=model.name,
         parameters=model.parameters,
         active_parameters=model.active,
@@ -198,55 +191,9 @@ def _report(model: Model, machine: Machine, batch: Batch, tokens: int, lora: int
     )
 
 
-def estimate(
-    preset: str, config: MegaTrainConfig, model: Model, machine: Machine, batch: Batch, tokens: int
-) -> Estimate:
-    """For a batch of size 0, it chooses one."""
-    hardware, precision = machine.hardware, _precision(machine.card, config)
-    settings = {} if config.frozen_weights == "native" else {"frozen_weights": config.frozen_weights}
-    estimator = Estimator(model, machine, config, precision)
-    hiding = estimator.hiding_tokens(batch.length)
-    if not batch.size:
-        wanted = math.ceil((_UNIFIED_TOKENS if hiding is None else max(hiding, _TOKENS)) / batch.length)
-        batch = _largest_fitting(estimator, dataclasses.replace(batch, size=wanted))
-    outcome = estimator.outcome(batch)
-    rate = hardware.devices * hardware.machines * batch.tokens * batch.accumulate / outcome.step_seconds
-    return Estimate(
-        preset=preset,
-        fits=outcome.lacks is None,
-        lacks=outcome.lacks,
-        host_bytes=outcome.host_bytes,
-        device_bytes=outcome.device_bytes,
-        hiding_tokens=hiding,
-        batch_size=batch.size,
-        tokens_per_second=rate,
-        seconds=tokens / rate,
-        bottleneck=outcome.bottleneck,
-        precision=precision,
-        trainer=_trainer_line(preset, settings, hardware, precision, batch),
-    )
-
-
-def _precision(card: Card, config: MegaTrainConfig) -> str:
-    """A folded gradient cannot wait to see whether its step overflows."""
-    return "32-true" if card.precision == "16-mixed" and config.gradients == "fold" else card.precision
-
-
-def _largest_fitting(estimator: Estimator, batch: Batch) -> Batch:
-    """If the RAM is too small for any, the largest that the GPU takes."""
-    smallest = dataclasses.replace(batch, size=1)
-    excused = estimator.shortages(smallest) & {"RAM"}
-    low, high = 1, batch.size
-    while low < high:
-        middle = (low + high + 1) // 2
-        fits = estimator.shortages(dataclasses.replace(batch, size=middle)) <= excused
-        low, high = (middle, high) if fits else (low, middle - 1)
-    return dataclasses.replace(batch, size=low)
-
-
-def _trainer_line(preset: str, settings: dict[str, Any], hardware: Hardware, precision: str, batch: Batch) -> str:
-    strategy = '"megatrain"' if preset == "exact" else f'"megatrain_{preset}"'
-    if settings:
+def _trainer_line(preset: str, lora: int | None, hardware: Hardware, precision: str, batch: Batch) -> str:
+    strategy = f'"{strategy_name(preset)}"'
+    if settings := settings_of(preset, lora):
         listed = ", ".join(f'{name}="{value}"' for name, value in ({"preset": preset} | settings).items())
         strategy = f"MegaTrainStrategy({listed})"
     arguments = [f"strategy={strategy}", f"devices={hardware.devices}"]

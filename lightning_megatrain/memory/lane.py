@@ -2,7 +2,7 @@
 
 Note [Order of jobs]
 A job may have to wait for a download. Downloads end in the order in which they start, so jobs pass that gate in the
-order in which they were given. Of those past it, the lowest rank runs first, and equal ranks keep their order. A job
+order in which they were given. Of those past it, the lowest ``priority`` runs first, and equals keep their order. A job
 that the training thread is waiting for goes ahead of all but deliveries, on which it may depend.
 """
 
@@ -20,7 +20,7 @@ import torch
 from . import timeline
 
 DELIVERY = -1
-"""The rank of moving a download on from the staging ring."""
+"""The priority of moving a download on from the staging ring."""
 
 _POLL = 1e-4
 """Seconds. Waiting on a CUDA event would spin on a core that the update needs."""
@@ -31,10 +31,12 @@ class Awaitable(Protocol):
 
 
 class Job:
-    __slots__ = ("_lane", "after", "error", "is_done", "name", "rank", "result", "work")
+    __slots__ = ("_lane", "after", "error", "is_done", "name", "priority", "result", "work")
 
-    def __init__(self, lane: "Lane", name: str, work: Callable[[], Any], after: torch.Event | None, rank: int) -> None:
-        self._lane, self.name, self.after, self.rank = lane, name, after, rank
+    def __init__(
+        self, lane: "Lane", name: str, work: Callable[[], Any], after: torch.Event | None, priority: int
+    ) -> None:
+        self._lane, self.name, self.after, self.priority = lane, name, after, priority
         self.work: Callable[[], Any] | None = work
         """None once it has been taken."""
         self.is_done = False
@@ -43,7 +45,7 @@ class Job:
 
     def wait(self) -> Any:
         if not self.is_done:
-            with timeline.stalling(timeline.DOWNLOAD if self.rank == DELIVERY else timeline.UPDATE):
+            with timeline.stalling(timeline.DOWNLOAD if self.priority == DELIVERY else timeline.UPDATE):
                 self._lane.wait_for(self)
         return self.outcome()
 
@@ -66,8 +68,8 @@ class Lane:
         self._thread: threading.Thread | None = None
         self._is_closing = False
 
-    def submit(self, name: str, work: Callable[[], Any], after: torch.Event | None, rank: int) -> Job:
-        job = Job(self, name, work, after, rank)
+    def submit(self, name: str, work: Callable[[], Any], after: torch.Event | None, priority: int) -> Job:
+        job = Job(self, name, work, after, priority)
         with self._changed:
             self._gated.append(job)
             self._changed.notify_all()
@@ -102,13 +104,13 @@ class Lane:
         while self._gated and self._has_arrived(self._gated[0]):
             job = self._gated.popleft()
             job.after = None
-            heapq.heappush(self._ready, (job.rank, next(self._order), job))
+            heapq.heappush(self._ready, (job.priority, next(self._order), job))
         while self._ready and self._ready[0][2].work is None:
             heapq.heappop(self._ready)
         if not self._ready:
             return None
         first, wanted = self._ready[0][2], self._wanted
-        if first.rank == DELIVERY or wanted is None or wanted.work is None or wanted in self._gated:
+        if first.priority == DELIVERY or wanted is None or wanted.work is None or wanted in self._gated:
             return first
         return wanted
 

@@ -49,18 +49,6 @@ class AdamScalars(NamedTuple):
         )
 
 
-def adam_twin(
-    weight: Tensor, gradient: Tensor, first: Tensor, second: Tensor, mirror: Tensor | None, s: AdamScalars
-) -> None:
-    """What the kernel does, in plain torch."""
-    gradient = (gradient.float() * s.gradient_scale).add_(weight, alpha=s.coupled_decay)
-    first.lerp_(gradient, s.first_rate)
-    second.mul_(s.beta2).addcmul_(gradient, gradient, value=s.second_rate)
-    weight.mul_(s.shrink).addcdiv_(first, (second.sqrt() / s.second_correction).add_(s.eps), value=s.step_size)
-    if mirror is not None:
-        mirror.copy_(weight)
-
-
 @functools.cache
 def _kernel(gradient_format: int, mirror_format: int) -> Callable[..., None]:
     def adam(weights: Any, gradients: Any, firsts: Any, seconds: Any, mirror: Any, scalars: Any) -> None:

@@ -22,13 +22,13 @@ from ..engine.weight import Weight
 from . import gradients
 from .clip_estimate import NormEstimate, remember, square_of
 from .stand_in import KEEP, Folded
-from .stepper import Job, Member, Stepper
+from .stepper import Intake, Member, Stepper
 
 _SETTINGS = ("lr", "weight_decay", "betas", "eps", "momentum")
 
 
 @dataclass(frozen=True)
-class Window:
+class Accumulation:
     """What the Trainer will do with the gradients of the micro-batches up to the next update."""
 
     micro_batches: int = 1
@@ -48,10 +48,10 @@ class Window:
 class Folder:
     def __init__(self, engine: Engine, stepper: Stepper) -> None:
         self._engine, self._stepper = engine, stepper
-        self._window = Window()
+        self._accumulation = Accumulation()
         self._members: dict[int, Member] = {}
         self._estimate: NormEstimate | None = None
-        self._queue: deque[tuple[Weight, Job]] = deque()
+        self._queue: deque[tuple[Weight, Intake]] = deque()
         self._seen: set[int] = set()
         """In this backward."""
         self._squares: dict[int, Tensor] = {}
@@ -72,9 +72,9 @@ class Folder:
             self._before_update = None
 
     @contextlib.contextmanager
-    def backward(self, loss: Tensor, window: Window) -> Iterator[None]:
+    def backward(self, loss: Tensor, accumulation: Accumulation) -> Iterator[None]:
         """Wraps Lightning's backward with its hooks. Folding starts and ends with the loss's own, inside that."""
-        self._window, self._stepper.accumulates = window, window.micro_batches > 1
+        self._accumulation, self._stepper.accumulates = accumulation, accumulation.micro_batches > 1
 
         def begin(_: Tensor) -> None:
             if self._estimate is None:
@@ -127,7 +127,7 @@ class Folder:
         self._check_first(parameter)
         if ordinary and not graph_is_retained():
             parameter.grad = None
-            self._run(self._job(self._members[id(parameter)], gradient, is_ours=True))
+            self._run(self._intake(self._members[id(parameter)], gradient, is_ours=True))
 
     def _from_engine(self, weight: Weight, gradient: Tensor) -> bool:
         """Returns whether the gradient was taken."""
@@ -138,7 +138,7 @@ class Folder:
         self._work_off(2 * self._engine.window)
         if takes:
             is_ours = gradient.dtype is weight.host.dtype  # ``Use`` has cloned it.
-            self._queue.append((weight, self._job(self._members[id(parameter)], gradient, is_ours)))
+            self._queue.append((weight, self._intake(self._members[id(parameter)], gradient, is_ours)))
         return takes
 
     def _check_first(self, parameter: Tensor) -> None:
@@ -154,34 +154,37 @@ class Folder:
         """A weight waits for the rest of its block's backward, since moving it earlier would need a copy of it."""
         size = sum(weight.host.numel() * 2 for weight, _ in self._queue)
         while self._queue and (size > limit or not self._queue[0][0].is_needed):
-            weight, job = self._queue.popleft()
+            weight, intake = self._queue.popleft()
             size -= weight.host.numel() * 2
-            self._run(job)
+            self._run(intake)
 
-    def _job(self, member: Member, gradient: Any, is_ours: bool) -> Job:
-        return self._clipped_job(member, gradient, is_ours, *self._count(member, square_of(gradient)))
+    def _intake(self, member: Member, gradient: Any, is_ours: bool) -> Intake:
+        return self._clipped_intake(member, gradient, is_ours, *self._count(member, square_of(gradient)))
 
     def _count(self, member: Member, square: Tensor) -> tuple[Tensor, Tensor | None]:
         """Note a gradient's squared norm. Returns whether it is finite, and the factor that clips it by norm."""
         assert self._estimate is not None
         self._seen.add(id(member.parameter))
-        limit, finite = self._window.clip_of_part, square.isfinite()
+        limit, finite = self._accumulation.clip_of_part, square.isfinite()
         square = torch.where(finite, square, 0.0)
         self._squares[member.index] = square + self._squares.get(member.index, 0.0)
         self._dropped = ~finite | self._dropped
-        return finite, self._estimate.factor(member, square, limit) if limit and not self._window.by_value else None
+        by_norm = limit and not self._accumulation.by_value
+        return finite, self._estimate.factor(member, square, limit) if by_norm else None
 
-    def _clipped_job(self, member: Member, gradient: Any, is_ours: bool, finite: Tensor, factor: Tensor | None) -> Job:
+    def _clipped_intake(
+        self, member: Member, gradient: Any, is_ours: bool, finite: Tensor, factor: Tensor | None
+    ) -> Intake:
         gradient = gradient.masked_fill_(~finite, 0.0) if is_ours else torch.where(finite, gradient, 0.0)
         if factor is not None:
             gradient.mul_(factor)
-        elif limit := self._window.clip_of_part:
+        elif limit := self._accumulation.clip_of_part:
             gradient.clamp_(-limit, limit)
         return self._stepper.prepare(member, gradient, 1.0, last=self._before_update is not None)
 
-    def _run(self, job: Job) -> None:
+    def _run(self, intake: Intake) -> None:
         self._announce_update()
-        self._stepper.run(job)
+        self._stepper.run(intake)
 
     def _announce_update(self) -> None:
         if self._before_update is not None and self._settings_used is None:
@@ -225,7 +228,7 @@ class Folder:
 
     def check_clip(self, limit: float, by_value: bool) -> None:
         """The Trainer asks for what has been done already. Anything else comes too late."""
-        if self._squares and (limit, by_value) != (self._window.clip, self._window.by_value):
+        if self._squares and (limit, by_value) != (self._accumulation.clip, self._accumulation.by_value):
             raise RuntimeError(
                 f"Under `gradients: fold`, only the Trainer's `gradient_clip_val` can clip. {KEEP}, or use that."
             )
@@ -238,7 +241,7 @@ class Folder:
                 "The optimizer's settings changed between the backward and the update, but under `gradients: fold` "
                 f"weights move during the backward. Change them before it, or {KEEP.lower()}."
             )
-        members, window, engine = self._stepper.members(), self._window, self._engine
+        members, accumulation, engine = self._stepper.members(), self._accumulation, self._engine
         squares = [0.0] * len(members)
         if self._squares:
             for index, square in zip(self._squares, torch.stack([*self._squares.values()]).tolist(), strict=True):
@@ -252,11 +255,11 @@ class Folder:
             else:
                 gradient.tensor.detach().zero_()
                 dropped = True
-        if window.clip and window.by_value:
-            gradients.clip_by_value(engine, [gradient.parameter for gradient in kept], window.clip)
-        elif window.clip:
+        if accumulation.clip and accumulation.by_value:
+            gradients.clip_by_value(engine, [gradient.parameter for gradient in kept], accumulation.clip)
+        elif accumulation.clip:
             norm = torch.tensor(math.sqrt(sum(squares)), device="cpu")
-            factor = gradients.clip_factor(norm, window.clip).item()
+            factor = gradients.clip_factor(norm, accumulation.clip).item()
             for gradient in kept:
                 gradient.multiply(factor)
             remember(self._stepper.optimizer.param_groups, squares)

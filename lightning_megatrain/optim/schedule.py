@@ -2,7 +2,7 @@
 
 Note [Hidden update]
 A weight's update is a job on the lane, and whatever touches the weight, its gradient or its state waits for that job
-alone. Jobs are ranked by the weight's turn in the forward, so the next forward follows just behind them.
+alone. Jobs are ordered by the weight's turn in the forward, so the next forward follows just behind them.
 
 If nothing can tell the difference, a weight's job starts during the backward, once that has left the weight's block.
 Nothing can if the Trainer does not clip, no hook runs between the backward and the update, and the step has used the

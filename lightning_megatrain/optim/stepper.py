@@ -84,7 +84,7 @@ class _Chunk:
 
 
 @dataclass
-class Job:
+class Intake:
     """One gradient, or one part of it, on its way into the state."""
 
     member: Member
@@ -213,39 +213,39 @@ class Stepper:
             waiting = None
             for member, gradient in remaining:
                 tensor = gradient.tensor.detach() if gradient else None
-                job = self.prepare(member, tensor, gradient.scale if gradient else 1.0, last=True)
+                intake = self.prepare(member, tensor, gradient.scale if gradient else 1.0, last=True)
                 if waiting is not None:  # This one's uploads now overlap the work of the one before.
                     self.run(waiting)
-                waiting = job
+                waiting = intake
             if waiting is not None:
                 self.run(waiting)
         finally:
             self.finish()
 
-    # One job
+    # One intake
 
-    def prepare(self, member: Member, gradient: Tensor | None, scale: float, *, last: bool) -> Job:
-        """Start the uploads that a job needs."""
+    def prepare(self, member: Member, gradient: Tensor | None, scale: float, *, last: bool) -> Intake:
+        """Start the uploads that an intake needs."""
         if weight := self._engine.weight_of(member.parameter):
             weight.await_update()
         chunks = iter(()) if member.route == ADAM else self._fetch(member, gradient)
-        return Job(member, gradient, scale, last, next(chunks, None), chunks)
+        return Intake(member, gradient, scale, last, next(chunks, None), chunks)
 
-    def run(self, job: Job) -> None:
+    def run(self, intake: Intake) -> None:
         """At most once for each parameter, until :meth:`finish`."""
-        key = id(job.member.parameter)
-        opens, parts = key not in self._parts, self._parts.pop(key, 0) + (job.gradient is not None)
-        if not job.last:
+        key = id(intake.member.parameter)
+        opens, parts = key not in self._parts, self._parts.pop(key, 0) + (intake.gradient is not None)
+        if not intake.last:
             self._parts[key] = parts
         self._transport.make_room()
         with torch._C._DisableAutocast():
-            if job.member.route == ADAM:
-                self._adam(job, opens, parts)
+            if intake.member.route == ADAM:
+                self._adam(intake, opens, parts)
             else:
-                self._muon(job, opens)
+                self._muon(intake, opens)
 
     def finish(self) -> None:
-        """Wait until the results of all jobs are in place."""
+        """Wait until the results of all intakes are in place."""
         try:
             self._transport.finish()
         finally:
@@ -282,12 +282,12 @@ class Stepper:
         seeds = seed, fresh_seed("first", member.index), fresh_seed("second", member.index), None, None
         return [tuple(map(np.float32, each)) for each in both], seeds
 
-    def _adam(self, job: Job, opens: bool, parts: int) -> None:
-        member, state = job.member, self.optimizer.state[job.member.parameter]
+    def _adam(self, intake: Intake, opens: bool, parts: int) -> None:
+        member, state = intake.member, self.optimizer.state[intake.member.parameter]
         first, second = self._states.moments(member.parameter, state, packed=self.codec(member) is not None)
-        weight, seed, mirror = self._open_weight(member) if job.last else (None, None, None)
-        numbers, seeds = self._adam_numbers(member, job.scale, seed, opens=opens, parts=parts, last=job.last)
-        state["step"] += job.last
+        weight, seed, mirror = self._open_weight(member) if intake.last else (None, None, None)
+        numbers, seeds = self._adam_numbers(member, intake.scale, seed, opens=opens, parts=parts, last=intake.last)
+        state["step"] += intake.last
 
         def consume(gradient: Store | None) -> None:
             span = gradient.span if gradient else slice(0, first.count)
@@ -295,7 +295,7 @@ class Stepper:
             stores = list(zip((w, m, v, gradient, copy), seeds, strict=True))
             run(packed_adam, packed_adam_twin, stores, numbers, self._engine.workers)
 
-        gradient = None if job.gradient is None else laid_out_as(job.gradient, member.parameter)
+        gradient = None if intake.gradient is None else laid_out_as(intake.gradient, member.parameter)
         if gradient is None or gradient.device == first.data.device:
             consume(None if gradient is None else Store.over(gradient))
         else:
@@ -311,14 +311,14 @@ class Stepper:
             momentum = [self._transport.fetch(store.data) for store in home.stores]
             yield _Chunk(span, home, momentum, None if part is None else self._transport.fetch(part))
 
-    def _muon(self, job: Job, opens: bool) -> None:
-        member, shape = job.member, job.member.matrices
-        group = member.group if opens and job.last else muon.without_lookahead(member.group)
-        scale, seed = -job.scale if group.get("maximize") else job.scale, fresh_seed("momentum", member.index)
+    def _muon(self, intake: Intake, opens: bool) -> None:
+        member, shape = intake.member, intake.member.matrices
+        group = member.group if opens and intake.last else muon.without_lookahead(member.group)
+        scale, seed = -intake.scale if group.get("maximize") else intake.scale, fresh_seed("momentum", member.index)
         rate, updates = 1 - group["momentum"], []
-        apply = self._applier(member) if job.last else None
-        while (chunk := job.next_chunk) is not None:
-            job.next_chunk = next(job.chunks, None)
+        apply = self._applier(member) if intake.last else None
+        while (chunk := intake.next_chunk) is not None:
+            intake.next_chunk = next(intake.chunks, None)
             home = chunk.home
             stores = [store.with_data(up.claim()) for store, up in zip(home.stores, chunk.momentum, strict=True)]
             momentum = Momentum(home.shape, *stores)
@@ -335,7 +335,7 @@ class Stepper:
                 self._transport.put_back(store.data, at_home.data)
             if apply is not None and member.parameter.is_contiguous():
                 apply(updates.pop().contiguous(), chunk.span.start * shape[1] * shape[2])
-            if job.next_chunk is not None:
+            if intake.next_chunk is not None:
                 self._transport.make_room()
         if apply is not None and updates:
             apply(laid_out_as(torch.cat(updates).reshape(member.parameter.shape), member.parameter), 0)

@@ -24,7 +24,7 @@ from ..memory.system import return_freed_memory
 from . import gradients
 from .adam import AdamPlanner, has_step_hooks
 from .costs import Loop, trainables, update_cost
-from .fold import Folder, Window
+from .fold import Accumulation, Folder
 from .interrupts import DeferredInterrupt
 from .muon import ADAM
 from .muon_adam import MuonAdam
@@ -112,26 +112,29 @@ class Updater:
         """Bring the parameters into the formats that they should have."""
         self._engine.repack(self._formats.changes())
 
-    def backward(self, loss: Tensor, window: Window) -> contextlib.AbstractContextManager[None]:
-        governor, may_be_early = self._engine.governor, window.is_unwatched and not (window.clip or window.needs_norm)
+    def backward(self, loss: Tensor, accumulation: Accumulation) -> contextlib.AbstractContextManager[None]:
+        governor, may_be_early = (
+            self._engine.governor,
+            accumulation.is_unwatched and not (accumulation.clip or accumulation.needs_norm),
+        )
         if governor is not None and governor.is_measuring:
             stepper = next((each for each in self._steppers.values() if is_known(each.optimizer)), None)
             loop = Loop(
                 folds=self._folder is not None,
-                accumulates=window.micro_batches > 1,
-                needs_norm=window.needs_norm,
+                accumulates=accumulation.micro_batches > 1,
+                needs_norm=accumulation.needs_norm,
                 is_early=may_be_early,
                 is_ours=stepper is not None,
                 on_ranks=self._engine.divert is not None,
             )
             with as_host():
                 weights = list(trainables(self._engine, stepper))
-            governor.update = window.micro_batches, update_cost(weights, loop, self._engine.window)
+            governor.update = accumulation.micro_batches, update_cost(weights, loop, self._engine.window)
         if self._folder is not None:
-            return self._folder.backward(loss, window)
-        if governor is None or not window.is_last:
+            return self._folder.backward(loss, accumulation)
+        if governor is None or not accumulation.is_last:
             return contextlib.nullcontext()
-        if window.needs_norm:
+        if accumulation.needs_norm:
             return self._schedule.measuring()
         if self._closure is None or not may_be_early or not governor.is_routine:
             return contextlib.nullcontext()

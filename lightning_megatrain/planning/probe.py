@@ -20,12 +20,12 @@ def probe(link: Link, window: int, dtype: torch.dtype) -> Hardware:
         matrix = torch.ones(side, side, dtype=dtype, device=device)
         host = link.pool.take(matrix.nbytes).view(dtype).view(side, side)
         link.memory.pin(host)
-        product = _seconds(device, lambda: matrix @ matrix)
-        copy = _seconds(device, lambda: host.copy_(matrix, non_blocking=True))
+        product = seconds(device, lambda: matrix @ matrix)
+        copy = seconds(device, lambda: host.copy_(matrix, non_blocking=True))
     return Hardware(2 * side**3 / product, matrix.nbytes / copy, 2 * matrix.nbytes / copy)
 
 
-def _seconds(device: torch.device, work: Callable[[], object]) -> float:
+def seconds(device: torch.device, work: Callable[[], object]) -> float:
     start, end = (torch.Event(device, enable_timing=True) for _ in range(2))
     work()
     start.record()

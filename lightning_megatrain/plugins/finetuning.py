@@ -2,8 +2,6 @@
 
 import contextlib
 import math
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,12 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .devices import placing
 from .strategy import MegaTrainStrategy
-from .trial import accelerator_named
 
 _IGNORED = -100
 _VALIDATIONS, _FEWEST_STEPS_BETWEEN = 10, 50
 _MOST_BAD_STEPS = 10
+_WORTH_SAVING = 60.0
+"""Seconds of training."""
 
 
 class Data(Protocol):
@@ -38,6 +38,12 @@ class Display(Protocol):
     def say(self, line: str) -> None: ...
 
     def stepped(self, step: int, loss: float, seconds: float) -> None: ...
+
+
+class StopRequest(Protocol):
+    is_made: bool
+
+    def listen(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -126,14 +132,19 @@ class FineTune(pl.LightningModule):
 
 
 class _Keeper(pl.Callback):
-    """Reports each step, saves now and then, and stops after the step in which a signal came."""
+    """Reports each step, saves now and then, and stops after the step in which it was asked to."""
 
-    def __init__(self, display: Display, checkpoint: Path, save_every: float) -> None:
-        self._display, self._checkpoint, self._save_every = display, checkpoint, save_every
+    def __init__(self, display: Display, stop: StopRequest, checkpoint: Path, save_every: float) -> None:
+        self._display, self._stop, self._checkpoint, self._save_every = display, stop, checkpoint, save_every
         self._saved = self._began = time.monotonic()
-        self._bad_steps, self.is_asked_to_stop = 0, False
+        self._bad_steps = 0
+        self._validated: list[float] = []
+
+    def on_sanity_check_start(self, trainer: Any, module: Any) -> None:
+        self._stop.listen()  # Lightning's own handler for SIGTERM would end the run in the middle of a step.
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
+        self._stop.listen()
         self._saved = self._began = time.monotonic()
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
@@ -143,64 +154,74 @@ class _Keeper(pl.Callback):
         self._display.stepped(trainer.global_step, loss, time.monotonic() - self._began)
         self._bad_steps = 0 if math.isfinite(loss) else self._bad_steps + 1
         if self._bad_steps == _MOST_BAD_STEPS or (self._bad_steps and is_last):
-            raise ValueError(f"The loss is {loss} at step {trainer.global_step}, so no model was written. Lower --lr.")
-        anywhere = trainer.strategy.reduce_boolean_decision
-        stops = anywhere(self.is_asked_to_stop, all=False) and not is_last
-        is_due = anywhere(time.monotonic() - self._saved > self._save_every, all=False) and not is_last
-        if (stops or is_due) and not self._bad_steps:
+            raise _diverged(loss, trainer.global_step)
+        if is_last:
+            trainer.val_check_batch = 1
+        elif trainer.strategy.reduce_boolean_decision(self._stop.is_made, all=False):
+            self.save(trainer, after=0)
+            trainer.should_stop, trainer.limit_val_batches = True, 0
+        else:
+            self.save(trainer, after=self._save_every)
+        self._began = time.monotonic()
+
+    def save(self, trainer: Any, after: float) -> None:
+        """If the last checkpoint is that many seconds old."""
+        is_due = trainer.strategy.reduce_boolean_decision(time.monotonic() - self._saved >= after, all=False)
+        if is_due and not self._bad_steps:
             trainer.save_checkpoint(self._checkpoint)
             self._saved = time.monotonic()
-        if stops:
-            trainer.should_stop, trainer.limit_val_batches = True, 0
-        elif is_last:
-            trainer.val_check_batch = 1
-        self._began = time.monotonic()
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
-        self._display.say(f"step {trainer.global_step}: validation loss {module.take_mean('validation'):.4f}")
+        self._validated.append(loss := module.take_mean("validation"))
+        if not math.isfinite(loss):
+            raise _diverged(loss, trainer.global_step)
+        advice = ", which is worse than before. Try a lower --lr or fewer --steps" * (
+            loss > 1.02 * min(self._validated)
+        )
+        self._display.say(f"step {trainer.global_step}: validation loss {loss:.4f}{advice}")
         self._began = time.monotonic()
 
-    @contextlib.contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        def ask(number: int, frame: Any) -> None:
-            if self.is_asked_to_stop and number == signal.SIGINT:
-                raise KeyboardInterrupt
-            self.is_asked_to_stop = True
-            self._display.say("Saving a checkpoint after this step. Press Ctrl-C again to stop without one.")
 
-        is_main = threading.current_thread() is threading.main_thread()
-        with contextlib.ExitStack() as stack:
-            for number in (signal.SIGINT, signal.SIGTERM) if is_main else ():
-                stack.callback(signal.signal, number, signal.signal(number, ask))
-            yield
+def _diverged(loss: float, step: int) -> ValueError:
+    return ValueError(
+        f"The loss is {loss} at step {step}, so no model was written. Start afresh with a lower --lr and --overwrite."
+    )
 
 
 def fit(
-    module: FineTune, display: Display, checkpoint: Path, *, resumes: bool, save_every: float, **options: Any
+    module: FineTune,
+    display: Display,
+    stop: StopRequest,
+    checkpoint: Path,
+    *,
+    resumes: bool,
+    save_every: float,
+    **options: Any,
 ) -> int:
     """``options`` are the Trainer's, with the strategy's ``config``. Returns the step that it has reached."""
-    recipe, keeper = module._recipe, _Keeper(display, checkpoint, save_every)
+    recipe, keeper = module._recipe, _Keeper(display, stop, checkpoint, save_every)
     between = min(max(recipe.steps // _VALIDATIONS, _FEWEST_STEPS_BETWEEN), recipe.steps)
     trainer = pl.Trainer(
         strategy=MegaTrainStrategy(config=options.pop("config")),
-        accelerator=accelerator_named(options.pop("accelerator")),
         max_steps=recipe.steps,
         accumulate_grad_batches=recipe.accumulate,
         gradient_clip_val=1.0,
         val_check_interval=between * recipe.accumulate,
         limit_val_batches=1.0 if len(module._data.held_out) else 0,
         num_sanity_val_steps=0 if resumes else -1,
-        use_distributed_sampler=False,
         callbacks=[keeper],
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
+        **placing(options.pop("accelerator"), options.pop("devices")),
         **options,
     )
-    with keeper.catching_signals():
-        trainer.fit(module, ckpt_path=checkpoint if resumes else None)
-    for optimizer in trainer.optimizers:  # Saving the model may need the room.
+    trainer.fit(module, ckpt_path=checkpoint if resumes else None)
+    if trainer.global_step == recipe.steps:
+        with contextlib.suppress(OSError):  # In case writing the model fails. That may fit where this does not.
+            keeper.save(trainer, after=min(save_every, _WORTH_SAVING))
+    for optimizer in trainer.optimizers:  # Writing the model may need the room.
         optimizer.state.clear()
         optimizer.zero_grad()
     return trainer.global_step

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..estimates.llama import Shape, seeded_llama, seeded_tokens
-from .trial import Job, Setup, train_plain, train_streamed
+from .trial import Setup, Trial, train_plain, train_streamed
 
 _SHAPE, _STEPS = Shape(64, 3, 256, 128), 6
 _LEANEST = {"activations": "recompute", "resident_blocks": 0}
@@ -16,6 +16,6 @@ def losses_both_ways(accelerator: str, precision: str, device: torch.device) -> 
     batches, found = seeded_tokens(_SHAPE.vocabulary, _STEPS, setup.batch_size, setup.length), {}
     for name, train in (("plain", train_plain), ("megatrain", train_streamed)):
         losses: list[Tensor] = []
-        train(seeded_llama(_SHAPE), Job(setup, device, batches, {"lr": 2e-3}, False, losses.append))
+        train(seeded_llama(_SHAPE), Trial(setup, device, batches, {"lr": 2e-3}, False, losses.append))
         found[name] = [loss.item() for loss in losses]
     return found

@@ -18,13 +18,13 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 
-from ..config import PRESETS, ConfigSource, resolve_config
+from ..config import PRESETS, ConfigSource, resolve_config, strategy_name
 from ..engine.building import built_in_a_file
 from ..engine.modes import as_host, hooks_made
 from ..engine.restoring import Releasing, prepare_module
 from ..memory import noise
 from ..optim.adam import steps_as
-from ..optim.fold import Window
+from ..optim.fold import Accumulation
 from ..optim.muon_adam import turn_into_muon
 from . import checkpoints, refusals, watchers
 from .checkpoint_io import StreamingCheckpointIO
@@ -273,8 +273,8 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
         clip, by_value = max(float(trainer.gradient_clip_val or 0), 0), trainer.gradient_clip_algorithm == "value"
         needs_norm = bool(clip and not by_value) or getattr(self.precision_plugin, "scaler", None) is not None
         unwatched = lands and hooks_made() == self._hooks_made and watchers.is_unwatched(self, self._namespace)
-        window = Window(trainer.accumulate_grad_batches, clip, by_value, is_last, needs_norm, unwatched)
-        with self._run.engine.backward(update_follows=lands), self._run.updater.backward(closure_loss, window):
+        accumulation = Accumulation(trainer.accumulate_grad_batches, clip, by_value, is_last, needs_norm, unwatched)
+        with self._run.engine.backward(update_follows=lands), self._run.updater.backward(closure_loss, accumulation):
             return super().backward(closure_loss, optimizer, *args, **kwargs)
 
     def _zeroes_after_update(self) -> bool:
@@ -430,8 +430,7 @@ def register_strategies() -> None:
     pytorch_lightning.strategies.Strategy.register(MegaTrainStrategy)
     for namespace in (pl, pytorch_lightning):
         for preset in PRESETS:
-            name = "megatrain" if preset == "exact" else f"megatrain_{preset}"
             description = f"Weights and optimizer state in host memory (the {preset} preset)"
             namespace.strategies.StrategyRegistry.register(
-                name, MegaTrainStrategy, description, override=True, preset=preset
+                strategy_name(preset), MegaTrainStrategy, description, override=True, preset=preset
             )

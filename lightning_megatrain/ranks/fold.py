@@ -57,8 +57,8 @@ class SplitFolder(Folder):
             for entry, m, verdict in zip(taken, members, verdicts, strict=True)
             if entry.is_ours
         ]
-        for job in [self._clipped_job(member, mean, True, *verdict) for member, mean, verdict in own]:
-            self._run(job)
+        for intake in [self._clipped_intake(member, mean, True, *verdict) for member, mean, verdict in own]:
+            self._run(intake)
         return taken
 
     def _takes(self, parameter: Tensor) -> bool:

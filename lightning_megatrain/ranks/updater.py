@@ -17,7 +17,7 @@ from ..engine.modes import as_host
 from ..engine.nested import tensors_in
 from ..engine.packing import Formats
 from ..memory.codecs import BY_SETTING
-from ..optim.fold import Folder, Window
+from ..optim.fold import Accumulation, Folder
 from ..optim.stepper import Stepper, is_known
 from ..optim.updater import Updater, parameters_of, runs_user_code
 from . import settings
@@ -147,12 +147,14 @@ class SplitUpdater(Updater):
         self._before_forward = self._team.others_collectives(), self._engine.custom_functions
 
     @contextlib.contextmanager
-    def backward(self, loss: Tensor, window: Window) -> Iterator[None]:
-        window = replace(window, is_unwatched=False)  # No update starts before every rank has ended its backward.
+    def backward(self, loss: Tensor, accumulation: Accumulation) -> Iterator[None]:
+        accumulation = replace(
+            accumulation, is_unwatched=False
+        )  # No update starts before every rank has ended its backward.
         # A collective with a backward of its own is a custom autograd function.
         now = self._team.others_collectives(), self._engine.custom_functions
         self._reducer.may_communicate = all(map(operator.ne, now, self._before_forward))
-        with self._reducer.backward(loss), super().backward(loss, window):
+        with self._reducer.backward(loss), super().backward(loss, accumulation):
             yield
 
     def _reduced(self, optimizer: Optimizer) -> list[Entry]:

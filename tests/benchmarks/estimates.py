@@ -69,14 +69,14 @@ def real(index, folder):
 
 
 def estimated(index):
-    from lightning_megatrain.estimates import estimate
+    from lightning_megatrain.estimates import peaks
 
     where, name, preset, lora, size, accumulate, budget = ROWS[index]
     card = dict(gpu="4090", device_memory=f"{budget}MB") if where == "sim" else {}
     found = plan(CONFIGS[name](), lora=lora, batch_size=size, length=LENGTH, accumulate=accumulate, **card).presets[
         preset
     ]
-    without_cuda = (estimate.RUNTIME["cuda"] - estimate.RUNTIME["cpu"]) * (where == "sim")
+    without_cuda = (peaks.RUNTIME["cuda"] - peaks.RUNTIME["cpu"]) * (where == "sim")
     return found.host_bytes - without_cuda, found.device_bytes
 
 

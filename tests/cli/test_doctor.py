@@ -20,7 +20,7 @@ HEALTHY = dict(
     upload_bytes_per_second=25e9,
     download_bytes_per_second=25e9,
     pins=True,
-    lanes=[16, 16],
+    pcie_width=[16, 16],
     ram_bytes_per_second=50e9,
     threads=8,
     free_host_bytes=60e9,
@@ -31,12 +31,12 @@ HEALTHY = dict(
 @pytest.mark.parametrize(
     "change, message",
     [
-        (dict(lanes=[4, 16]), "4 of the card's 16 lanes"),
+        (dict(pcie_width=[4, 16]), "4 of the card's 16 lanes"),
         (dict(download_bytes_per_second=6e9), "27,500 tokens"),
         (dict(pins=False), "refuses to pin"),
         (dict(precision="16-mixed"), "no bf16"),
         (dict(free_host_bytes=14.1e9), "1.0B parameters fit under exact"),
-        (dict(ram_bytes_per_second=9e9), "9.0 GB/s on 8 threads"),
+        (dict(ram_bytes_per_second=9e9), "9.0 GB/s (threads: 8)"),
     ],
 )
 def test_each_weakness_gets_one_finding(change, message):
@@ -45,11 +45,11 @@ def test_each_weakness_gets_one_finding(change, message):
     assert message in finding
 
 
-def test_lanes_come_from_linux(tmp_path):
+def test_the_pcie_width_comes_from_linux(tmp_path):
     (folder := tmp_path / "sys/bus/pci/devices/0000:01:00.0").mkdir(parents=True)
     (folder / "current_link_width").write_text("4\n")
     (folder / "max_link_width").write_text("16\n")
-    assert doctor.lanes("0000:01:00.0", tmp_path) == [4, 16] and doctor.lanes(None, tmp_path) is None
+    assert doctor.pcie_width("0000:01:00.0", tmp_path) == [4, 16] and doctor.pcie_width(None, tmp_path) is None
 
 
 @pytest.mark.simulated

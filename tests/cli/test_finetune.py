@@ -1,5 +1,6 @@
 import contextlib
 import json
+import os
 import re
 import shutil
 import signal
@@ -21,6 +22,7 @@ from lightning_megatrain.cli.finetune import model as models
 from lightning_megatrain.cli.finetune.output import Output
 from lightning_megatrain.cli.finetune.progress import Display
 from lightning_megatrain.cli.main import main
+from lightning_megatrain.cli.terminal import console
 from lightning_megatrain.plugins import finetuning
 
 TEXT = "".join(f"Line {number % 7} of the quick brown fox.\n" for number in range(60))
@@ -77,6 +79,25 @@ def test_it_learns_and_writes_a_folder_that_transformers_loads(flags, finetune, 
     assert not (tmp_path / "out/unfinished").exists()
 
 
+@pytest.mark.parametrize("kind, is_tight", [("gpt_neox", False), ("qwen3_moe", True)])
+def test_models_that_transformers_converts_as_it_loads(kind, is_tight, finetune, tmp_path, monkeypatch):
+    sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2, vocab_size=258)
+    experts = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16, num_key_value_heads=2)
+    config = transformers.AutoConfig.for_model(kind, **sizes | (experts if is_tight else {}))
+    (old := transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)).save_pretrained(
+        tmp_path / kind
+    )
+    tiny_models.tokenizer().save_pretrained(tmp_path / kind)
+    if is_tight:
+        monkeypatch.setattr(models, "available_host_bytes", lambda: old.num_parameters())
+        assert "converts this kind of model" in finetune("--model", tmp_path / kind, code=2)
+        monkeypatch.setattr(models, "available_host_bytes", lambda: 3 * old.num_parameters())
+    finetune("--model", tmp_path / kind, "--lr", "1e-6", steps=1)
+    new = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    harness.assert_same(new.state_dict(), old.float().state_dict(), dict(rtol=0, atol=2e-6))
+    assert new.dtype is torch.float32 and not all(map(torch.equal, new.parameters(), old.parameters()))
+
+
 def test_it_trains_as_plain_lightning_does(finetune, tmp_path, monkeypatch):
     finetune("--accumulate", "2")
     monkeypatch.setattr(finetuning, "MegaTrainStrategy", lambda config: "auto")
@@ -117,9 +138,12 @@ def ctrl_c():
 @pytest.mark.parametrize("flags", [["--accumulate", "2"], ["--lora", "--preset", "lean"]], ids=" ".join)
 def test_after_ctrl_c_the_same_command_resumes_bit_for_bit(flags, finetune, tmp_path):
     finetune(*flags, output="whole")
-    for step in (2, 5):
-        with at_step(step, ctrl_c):
-            assert f"Stopped after step {step} of 6" in finetune(*flags, code=130)
+    with at_step(2, ctrl_c):
+        assert "Stopped after step 2 of 6" in finetune(*flags, code=130)
+    with at_step(4, lambda: signal.raise_signal(signal.SIGTERM)):
+        assert "Resuming" in finetune(*flags, "--overwrite", code=130)
+    (settings := tmp_path / "settings.yaml").write_text("link: int8")
+    assert "unfinished run with other settings" in finetune(*flags, "--config", settings, code=2)
     assert "unfinished run with --steps 6" in finetune(*flags, steps=7, code=2)
     (tmp_path / "data.txt").write_text(TEXT + "more")
     assert "unfinished run with other data" in finetune(*flags, code=2)
@@ -144,6 +168,29 @@ def test_a_crash_resumes_from_the_last_timed_checkpoint(finetune, tmp_path):
     harness.assert_same(weights(tmp_path / "out"), weights(tmp_path / "whole"), harness.EXACT)
 
 
+def test_a_finished_training_survives_a_failed_write_and_a_late_ctrl_c(finetune, tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise OSError("the disk is full")
+
+    finetune(output="whole", steps=2)
+    with monkeypatch.context() as patch:
+        patch.setattr(finetuning, "_WORTH_SAVING", 0)
+        patch.setattr(models, "save_weights", fail)
+        assert "full" in finetune(steps=2, code=2)
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["unfinished"]
+    monkeypatch.setattr(models, "save_weights", lambda *a, real=models.save_weights, **k: (ctrl_c(), real(*a, **k)))
+    assert "step 2/2" not in finetune(steps=2)
+    harness.assert_same(weights(tmp_path / "out"), weights(tmp_path / "whole"), harness.EXACT)
+
+
+def test_a_reader_that_has_gone_does_not_end_a_run():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as file:
+        (screen := console(file=file)).print("Nobody hears this.")
+        assert screen.quiet
+
+
 def test_an_unfinished_run_of_format_1_resumes(finetune, model, tmp_path):
     """Its files must open in every release, so never write them again."""
     shutil.copytree(Path(__file__).parent / "unfinished_1", tmp_path / "out/unfinished")
@@ -158,14 +205,15 @@ def test_an_unfinished_run_of_format_1_resumes(finetune, model, tmp_path):
 
 def test_an_existing_output_is_replaced_only_when_asked(finetune, model, tmp_path):
     (tmp_path / "out").mkdir()
-    finetune(steps=1)
+    finetune("--lora", steps=1)
     (tmp_path / "out/notes.txt").write_text("mine")
     before = weights(tmp_path / "out")
     assert "--overwrite" in finetune(code=2)
-    assert "no model was written" in finetune("--overwrite", "--lr", "1e30", code=2)
+    for steps in (2, 6):
+        assert "no model was written" in finetune("--overwrite", "--lr", "1e9", steps=steps, code=2)
     harness.assert_same(weights(tmp_path / "out"), before, harness.EXACT)
     finetune("--overwrite", steps=2)
-    assert (tmp_path / "out/notes.txt").read_text() == "mine"
+    assert (tmp_path / "out/notes.txt").read_text() == "mine" and not list((tmp_path / "out").glob("adapter/adapter_*"))
     assert not torch.equal(weights(tmp_path / "out")["model.norm.weight"], before["model.norm.weight"])
     assert "not also the --output" in finetune("--overwrite", output=model, code=2)
     with Output(str(tmp_path / "busy"), False).claimed():

@@ -1,12 +1,15 @@
 """From a file as people save it to rows of tokens."""
 
+import contextlib
 import json
 import random
 import tracemalloc
+from datetime import datetime
 
 import numpy as np
 import pytest
 import tiny_models
+import tokenizers
 
 from lightning_megatrain.cli.finetune import lines, records
 from lightning_megatrain.cli.finetune.corpus import Rows, Tokens
@@ -85,6 +88,7 @@ GOOD = '{"text": "fine"}\n\n'
         ("a.json", '[{"text": "a"},', "line 1: this is not valid JSON"),
         ("a.txt", b"fine\nd\xe9j\xe0 vu", "line 2: this is not UTF-8"),
         ("a.txt", b"\x1f\x8b\x08\x00\x00\x00", "line 1: this is not UTF-8"),
+        ("a.txt", '{"prompt": "a"}\n{"prompt": "b"}', "line 1: a record needs"),
         ("a.txt", " \n\n", "holds no text"),
         ("a.json", "[]", "holds no text"),
         ("a.CSV", "text\nhello", "no plain text"),
@@ -98,7 +102,7 @@ def test_a_bad_line_is_named(name, content, message, tmp_path):
 
 
 def trained_on(tokenizer, record):
-    tokens = Encoder(tokenizer, "data").encode(record)
+    tokens = Encoder(tokenizer, "data", datetime(2020, 2, 3)).encode(record)
     return tokenizer.decode(tokens[tokens >= 0]), np.where(tokens < 0, ~tokens, tokens).tolist()
 
 
@@ -108,6 +112,54 @@ def test_the_loss_is_on_the_replies_and_the_token_that_ends_each(template):
     replies, tokens = trained_on(tokenizer, records.Chat(1, CHAT))
     assert replies == ("Yes?<end>Tschüß<end>" if template else "Yes?<end>Tschüß <end>")
     assert tokens == tokenizer.apply_chat_template(CHAT, return_dict=False)
+
+
+TURNS = "{% for m in messages if m.role != 'system' %}<start>{{ m.role }}\n%s<end>\n{% endfor %}"
+PROMPT = "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
+CALL = dict(role="assistant", content="", tool_calls=["f()"])
+
+
+@pytest.mark.parametrize(
+    "turn, messages, learned",
+    [
+        pytest.param(
+            "{{ messages[0].content if loop.last and m.role == 'user' else '' }}{{ m.content }}",
+            [CHAT[0], dict(role="user", content="yes or no: yes"), dict(role="assistant", content="yes")],
+            "yes<end>",
+            id="the system's text moves to the last question",
+        ),
+        pytest.param(
+            "{{ '[think]' if loop.last and m.role == 'assistant' else '' }}"
+            "{{ m.content.split('/')[-1] }}{{ m.tool_calls | join }}",
+            [CHAT[1], CALL, dict(role="tool", content="4"), dict(role="assistant", content="hm/Four"), *CHAT[3:]],
+            "f()<end>Four<end>[think]Tschüß <end>",
+            id="only the last reply thinks",
+        ),
+        pytest.param(
+            "{{ raise_exception('no call') if m.role == 'tool' and not loop.previtem.tool_calls else m.content }}"
+            "{{ m.tool_calls | join }}",
+            [CHAT[1], CALL, dict(role="tool", content="4"), CHAT[2]],
+            "f()<end>\nYes?<end>",
+            id="a tool's answer needs its call",
+        ),
+        pytest.param("{{ strftime_now('%Y') }}", CHAT[1:3], None, id="no reply is left"),
+        pytest.param(
+            "{{ m.content }}{{ strftime_now('%Y') if m.role == 'user' else '' }}", CHAT[1:3], "Yes?<end>", id="dated"
+        ),
+    ],
+)
+def test_templates_that_treat_some_turns_apart(turn, messages, learned):
+    tokenizer = tiny_models.tokenizer(TURNS.replace("%s", turn) + PROMPT)
+    with pytest.raises(ValueError, match="leaves out every reply") if learned is None else contextlib.nullcontext():
+        replies, tokens = trained_on(tokenizer, records.Chat(1, messages))
+        assert replies == learned and ("2020" in tokenizer.decode(tokens)) == ("strftime" in turn)
+
+
+def test_an_end_token_that_takes_in_the_blanks_after_it_is_learned():
+    tokenizer = tiny_models.tokenizer(tiny_models.CHAT_TEMPLATE)
+    tokenizer.backend_tokenizer.add_special_tokens([tokenizers.AddedToken("<end>", rstrip=True, special=True)])
+    replies, tokens = trained_on(tokenizer, records.Chat(1, CHAT))
+    assert replies == "Yes?<end>Tschüß<end>" and "<end><start>" in tokenizer.decode(tokens)
 
 
 def test_a_template_that_refuses_a_conversation_names_its_line():

@@ -8,10 +8,20 @@ from harness import TO_16_BIT_ROUNDING, Task, both_ways, make_trainer
 
 from lightning_megatrain.memory.workers import Workers
 from lightning_megatrain.optim import adam
-from lightning_megatrain.optim.adam_kernel import AdamScalars, adam_tasks, adam_twin
+from lightning_megatrain.optim.adam_kernel import AdamScalars, adam_tasks
 from lightning_megatrain.optim.stepper import is_known
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
+
+
+def adam_twin(weight, gradient, first, second, mirror, s):
+    """What the kernel does, in plain torch."""
+    gradient = (gradient.float() * s.gradient_scale).add_(weight, alpha=s.coupled_decay)
+    first.lerp_(gradient, s.first_rate)
+    second.mul_(s.beta2).addcmul_(gradient, gradient, value=s.second_rate)
+    weight.mul_(s.shrink).addcdiv_(first, (second.sqrt() / s.second_correction).add_(s.eps), value=s.step_size)
+    if mirror is not None:
+        mirror.copy_(weight)
 
 
 @pytest.mark.parametrize(

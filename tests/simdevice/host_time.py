@@ -53,8 +53,8 @@ class VirtualLane(lane.Lane):
         super().__init__(device)
         self._time, self._arrivals, self._traffic = 0.0, {}, None
 
-    def submit(self, name, work, after, rank):
-        job = super().submit(name, work, after, rank)
+    def submit(self, name, work, after, priority):
+        job = super().submit(name, work, after, priority)
         self._arrivals[job] = max(now(), 0 if after is None else _ops.event_seconds(after.event_id))
         return job
 

@@ -4,14 +4,14 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...config import MegaTrainConfig, saves_memory
+from ...config import LOSSY, MegaTrainConfig
 
 _TOLERANCES = {"64-true": 1e-4, "32-true": 1e-4, "16-mixed": 5e-3, "bf16-mixed": 5e-3}
 _TOLERANCE_WITHOUT_MASTER = 2e-2
 
 
 def is_lossy(config: MegaTrainConfig) -> bool:
-    return saves_memory(config) or config.optimizer != "user" or config.link != "native"
+    return any(getattr(config, name) != getattr(MegaTrainConfig, name) for name in LOSSY)
 
 
 def compare_losses(losses: Mapping[str, Sequence[float]], precision: str, lossy: bool) -> dict[str, Any]:

@@ -14,7 +14,8 @@ from rich.console import Console
 from ...config import resolve_config
 from ...estimates.llama import Shape
 from ...memory.cuda import fastest_precision, shares_host_memory
-from ...plugins.trial import Setup, resolve
+from ...plugins.devices import resolve
+from ...plugins.trial import Setup
 from ..flags import BENCHED
 from . import zero3
 from .agreement import compare_losses, is_lossy

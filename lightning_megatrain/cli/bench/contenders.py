@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import torch
 
 from ...estimates.llama import Llama, checkpoint_layers
-from ...plugins.trial import Job, train_plain, train_streamed
+from ...plugins.trial import Trial, train_plain, train_streamed
 from . import fsdp2, process_group, zero3
 
 
 @dataclass(frozen=True)
 class Contender:
     label: str
-    train: Callable[[Llama, Job], None]
+    train: Callable[[Llama, Trial], None]
     obstacle: Callable[[torch.device, str], str | None] = lambda device, precision: None
     """Why it cannot run, if it cannot."""
     distributed: bool = False
@@ -26,10 +26,10 @@ class Contender:
         return process_group.one_rank(device) if self.distributed else contextlib.nullcontext()
 
 
-def _train_plain(model: Llama, job: Job) -> None:
-    if job.checkpointing:
+def _train_plain(model: Llama, trial: Trial) -> None:
+    if trial.checkpointing:
         checkpoint_layers(model)
-    train_plain(model, job)
+    train_plain(model, trial)
 
 
 CONTENDERS = {

@@ -21,7 +21,7 @@ class PeakMemory:
         return peak_resident_bytes() - self._baseline
 
 
-class SharedMemory:
+class ProportionalMemory:
     """This rank's part of what all hold. The system keeps no peak of that, so the ranks stop together to read it."""
 
     def __init__(self, meet: Callable[[], object]) -> None:

@@ -14,10 +14,11 @@ from torch import Tensor
 from ...estimates.llama import Shape, empty_llama, seeded_llama, seeded_tokens
 from ...memory import cuda
 from ...memory.timeline import Timeline
-from ...plugins.trial import Job, Setup, resolve
+from ...plugins.devices import resolve
+from ...plugins.trial import Setup, Trial
 from . import process_group
 from .contenders import CONTENDERS
-from .host_memory import PeakMemory, SharedMemory
+from .host_memory import PeakMemory, ProportionalMemory
 from .processes import OUT_OF_DEVICE_MEMORY, Rank
 
 WARM_UP_STEPS = 2
@@ -77,9 +78,9 @@ def train(
         if left == 0:
             after_last_step()
 
-    job = Job(setup, device, batches, adamw_settings(shape), checkpointing, record)
+    trial = Trial(setup, device, batches, adamw_settings(shape), checkpointing, record)
     build = empty_llama if rank and CONTENDERS[name].shares_weights else seeded_llama
-    CONTENDERS[name].train(build(shape), job)
+    CONTENDERS[name].train(build(shape), trial)
     if setup.trace is not None and timelines:
         Path(setup.trace).write_text(json.dumps(traces[0]))
     return steps
@@ -95,7 +96,9 @@ def measure_rank(rank: Rank, name: str, shape: Shape, setup: Setup, checkpointin
     """One rank's figures, for :func:`combine`. The group stays, as leaving it after a failure can wait for ever."""
     device, _ = resolve(setup.accelerator, setup.precision, setup.devices)
     process_group.join(device, rank.folder, rank.index, setup.devices, with_host=CONTENDERS[name].distributed)
-    return _measure(name, shape, setup, checkpointing, device, rank.index, lambda: SharedMemory(rank.barrier.wait))
+    return _measure(
+        name, shape, setup, checkpointing, device, rank.index, lambda: ProportionalMemory(rank.barrier.wait)
+    )
 
 
 def combine(ranks: list[dict[str, Any]]) -> dict[str, Any]:
@@ -119,7 +122,7 @@ def _measure(
     checkpointing: bool,
     device: torch.device,
     rank: int,
-    watch_memory: Callable[[], PeakMemory | SharedMemory],
+    watch_memory: Callable[[], PeakMemory | ProportionalMemory],
 ) -> dict[str, Any]:
     result: dict[str, Any] = {"device": cuda.describe(device), "activation_checkpointing": checkpointing}
     # Loads libraries and kernels, which are no part of the model's memory.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...estimates.llama import Llama, checkpoint_layers
-from ...plugins.trial import Job
+from ...plugins.trial import Trial
 from . import process_group
 
 
@@ -43,38 +43,38 @@ def cpu_adam(parameters: Iterable[Tensor], device_type: str, adamw: dict[str, An
     return _load(device_type).ops.adam.DeepSpeedCPUAdam(parameters, **adamw, adamw_mode=True)
 
 
-def train(model: Llama, job: Job, reflow: bool = False) -> None:
+def train(model: Llama, trial: Trial, reflow: bool = False) -> None:
     """Reflow is DeepSpeed's option to update the weights on the host while backward runs."""
-    deepspeed, config = _load(job.device.type), _config(model, job)
+    deepspeed, config = _load(trial.device.type), _config(model, trial)
     if reflow:
         config["zero_optimization"]["reflow"] = {}
-    if job.checkpointing:
+    if trial.checkpointing:
         checkpoint_layers(model, reentrant=True)  # The other kind refuses weights that ZeRO-3 has released.
-    model.to(process_group.PARAMETER_DTYPES[job.setup.precision])
+    model.to(process_group.PARAMETER_DTYPES[trial.setup.precision])
     # Partitions one weight at a time. initialize() alone would first move the whole model to the device.
     deepspeed.zero.Init(module=model, config_dict_or_path=config)
-    optimizer = cpu_adam(model.parameters(), job.device.type, job.adamw)
+    optimizer = cpu_adam(model.parameters(), trial.device.type, trial.adamw)
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
-    for tokens in job.batches:
-        loss = engine(tokens.to(job.device, non_blocking=True))
+    for tokens in trial.batches:
+        loss = engine(tokens.to(trial.device, non_blocking=True))
         engine.backward(loss)
         engine.step()
-        job.record(loss / job.setup.accumulate)
+        trial.record(loss / trial.setup.accumulate)
     engine.destroy()
 
 
-def _config(model: Llama, job: Job) -> dict[str, Any]:
+def _config(model: Llama, trial: Trial) -> dict[str, Any]:
     layer = sum(parameter.numel() for parameter in model.layers[0].parameters())
-    offload = {"device": "cpu", "pin_memory": job.device.type != "cpu"}
+    offload = {"device": "cpu", "pin_memory": trial.device.type != "cpu"}
     # DeepSpeed keeps up to a billion weights on the device for reuse. A device that ran out keeps three layers.
-    live = 3 * layer if job.checkpointing else max(10**9, 3 * layer)
+    live = 3 * layer if trial.checkpointing else max(10**9, 3 * layer)
     return {
-        "train_micro_batch_size_per_gpu": job.setup.batch_size,
-        "gradient_accumulation_steps": job.setup.accumulate,
+        "train_micro_batch_size_per_gpu": trial.setup.batch_size,
+        "gradient_accumulation_steps": trial.setup.accumulate,
         "gradient_clipping": 0.0,
         "steps_per_print": 10**9,
-        "bf16": {"enabled": job.setup.precision == "bf16-mixed", "check_grad_overflow": False},
-        "fp16": {"enabled": job.setup.precision == "16-mixed", "hysteresis": 1},
+        "bf16": {"enabled": trial.setup.precision == "bf16-mixed", "check_grad_overflow": False},
+        "fp16": {"enabled": trial.setup.precision == "16-mixed", "hysteresis": 1},
         "zero_optimization": {
             "stage": 3,
             "offload_param": offload,

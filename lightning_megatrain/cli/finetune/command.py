@@ -1,10 +1,11 @@
-"""Refuses what it can before anything slow is imported, and then hands over to the job."""
+"""Refuses what it can before anything slow is imported, and then hands over."""
 
 import argparse
 import contextlib
 import os
 from pathlib import Path
 
+from ...config import LOSSY, resolve_config
 from ..terminal import console, quiet
 from . import records
 from .output import Output
@@ -36,8 +37,15 @@ def run(arguments: argparse.Namespace) -> int:
             raise ValueError("--model must be a Hugging Face name, or a folder that is not also the --output.")
     with console(stderr=True, quiet=not is_first).status("Checking the data"):
         given = {name: getattr(arguments, name) for name in _DECIDING} | {"data": records.check(data)}
+    given["settings"] = _changed_settings(arguments)
     output.resumed(given)
     with output.claimed() if is_first else contextlib.nullcontext(), quiet():
-        from .job import Job
+        from .tuning import Tuning
 
-        return Job(arguments, data, output, screen, is_first).run(given)
+        return Tuning(arguments, data, output, screen, is_first).run(given)
+
+
+def _changed_settings(arguments: argparse.Namespace) -> dict[str, str] | None:
+    """What a settings file changes of those that decide the results."""
+    plain, filed = (vars(resolve_config(arguments.preset, source, {})) for source in ({}, arguments.config))
+    return {name: filed[name] for name in LOSSY if filed[name] != plain[name]} or None

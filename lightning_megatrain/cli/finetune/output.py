@@ -13,6 +13,11 @@ from ...files.atomic import replacing
 
 _FORMAT = 1
 _RUN = "unfinished"
+_MODEL_FILES = (
+    *("model.safetensors", "model.safetensors.index.json", "model-?????-of-*.safetensors", "generation_config.json"),
+    *("chat_template.jinja", "special_tokens_map.json", "added_tokens.json", "adapter/adapter_*"),
+)
+"""Those that a new model may not write, and that would then be taken for its own."""
 _LITTER = {".ds_store", "thumbs.db", "desktop.ini"}
 
 
@@ -28,8 +33,10 @@ class Output:
             raise ValueError(f"--output {folder!r} is a file. Name a folder.")
         self.saved: dict[str, Any] | None = None
         """The manifest of the run that is here."""
-        if self._manifest.exists() and not overwrite:
-            self.saved = self._read_manifest()
+        self._overwrites = overwrite
+        if self._manifest.exists():
+            with contextlib.suppress(*[ValueError] * overwrite):
+                self.saved = self._read_manifest()
         elif not overwrite and self._has_other_files():
             raise ValueError(
                 f"{folder!r} is not empty. Choose another --output, or pass --overwrite to replace its model."
@@ -51,13 +58,21 @@ class Output:
         return saved
 
     def resumed(self, given: dict[str, Any]) -> dict[str, Any] | None:
-        """What the run that is here chose for itself, if it has a checkpoint. Refuses one with other settings."""
+        """What the run that is here chose for itself, if it has a checkpoint. One with other settings is in the way."""
         if self.saved is None or not self.checkpoint.exists():
             return None
         for name, value in given.items():
             if (before := self.saved["given"].get(name)) != value:
+                if self._overwrites:
+                    return None
                 flag = f"--{name.replace('_', '-')}"
-                had = "other data" if name == "data" else f"no {flag}" if before is None else f"{flag} {before}"
+                had = (
+                    f"other {name}"
+                    if name in ("data", "settings")
+                    else f"no {flag}"
+                    if before is None
+                    else f"{flag} {before}"
+                )
                 raise ValueError(
                     f"{str(self.folder)!r} holds an unfinished run with {had}. Repeat its command to resume it, choose "
                     "another --output, or pass --overwrite to discard it."
@@ -94,7 +109,22 @@ class Output:
         with replacing(self._manifest) as file:
             file.write(json.dumps({"format": _FORMAT, "given": given, "chosen": chosen}, indent=2).encode())
 
-    def finish(self) -> None:
+    @contextlib.contextmanager
+    def finishing(self) -> Iterator[Path]:
+        """A folder to write the model to. Its files replace those of an earlier model once all are whole."""
+        staged = self.scratch / "model"
+        shutil.rmtree(staged, ignore_errors=True)
+        try:
+            yield staged
+            new = {path.relative_to(staged) for path in staged.rglob("*") if path.is_file()}
+            old = {path.relative_to(self.folder) for pattern in _MODEL_FILES for path in self.folder.glob(pattern)}
+            for name in new:
+                (self.folder / name).parent.mkdir(exist_ok=True)
+                (staged / name).replace(self.folder / name)
+            for name in old - new:
+                (self.folder / name).unlink()
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
         self.checkpoint.unlink(missing_ok=True)
 
     @property

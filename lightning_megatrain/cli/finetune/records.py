@@ -56,6 +56,7 @@ def read(path: Path) -> Iterator[Text | Chat]:
     visible = (piece.strip() for _, piece in pieces_of(path) if piece.strip())
     first, *more = [*itertools.islice(visible, 2)] or [""]
     is_json = path.suffix.lower() in _JSON
+    is_json |= bool(more) and all(line.startswith('{"') and line.endswith("}") for line in (first, *more))
     if not is_json and not re.match(r'\[?\s*\{.*"(text|messages)"\s*:', " ".join([first, *more])):
         return _plain(path)
     # One record on each line, unless the file is an array or has been laid out for reading.

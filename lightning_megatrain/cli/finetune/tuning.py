@@ -3,37 +3,37 @@
 import argparse
 import contextlib
 import dataclasses
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import torch
 from rich.console import Console
 
-from ...config import AUTO, MegaTrainConfig, resolve_config
 from ...estimates import model as described
-from ...estimates.estimate import Batch
 from ...estimates.pretrained import config_of, library
-from ...estimates.report import PREFERRED, Estimate, estimate, on_this_machine, settings_of
+from ...estimates.work import Batch
 from ...memory.cuda import fastest_precision
 from ...memory.sizes import format_count, format_size
 from ...plugins import finetuning
-from ...plugins.trial import resolve
-from ..plan import way_out
+from ...plugins.devices import resolve
 from . import model as models
 from . import records
 from .corpus import Rows, Tokens
 from .encoding import Encoder
+from .fitting import fitting, settings_for
 from .output import Output
 from .progress import Display
+from .signals import StopRequest
 
 _LENGTH, _CPU_LENGTH = 2048, 256
 _FEWEST_STEPS_AN_EPOCH = 4
 
 
-class Job:
+class Tuning:
     def __init__(self, flags: argparse.Namespace, data: Path, output: Output, screen: Console, is_first: bool) -> None:
         self._flags, self._data, self._output, self._screen, self._is_first = flags, data, output, screen, is_first
-        self._settings = self._settings_for(flags.preset)
+        self._settings = settings_for(flags, flags.preset)
         self._device, _ = resolve(flags.accelerator, fastest_precision(flags.accelerator), flags.devices)
         if flags.lora is not None:
             library("peft")
@@ -47,32 +47,35 @@ class Job:
         if flags.length is not None and not 2 <= flags.length <= (self._shape.longest or flags.length):
             raise ValueError(f"--length must be from 2 to {self._shape.longest or 'any number'} for this model.")
 
-    def _settings_for(self, preset: str) -> MegaTrainConfig:
-        overrides = settings_of(preset, self._flags.lora) | {"host_memory": self._flags.host_memory}
-        return resolve_config(preset, self._flags.config, overrides)
-
     def run(self, given: dict[str, Any]) -> int:
         flags, output = self._flags, self._output
         resumed = output.resumed(given)
         chosen = resumed if self._is_first or output.saved is None else output.saved["chosen"]
         usual = min(_CPU_LENGTH if self._device.type == "cpu" else _LENGTH, self._shape.longest or _LENGTH)
         if chosen is None:  # Before the data is tokenized, which may take long.
-            self._fitting(Batch(flags.batch_size or 1, flags.length or 16, flags.accumulate))
+            fitting(
+                flags, self._shape, self._device, Batch(flags.batch_size or 1, flags.length or 16, flags.accumulate)
+            )
         tokenizer = models.tokenizer_of(flags.model)
-        with contextlib.closing(self._rows(tokenizer, flags.length or (chosen or {}).get("length"), usual)) as rows:
-            chosen = chosen or self._choose(rows)
-            self._describe(rows, chosen["batch_size"], resumed is not None)
+        began = (chosen or {}).get("began") or datetime.now().isoformat(timespec="seconds")
+        encoder = Encoder(tokenizer, self._data, datetime.fromisoformat(began))
+        with contextlib.ExitStack() as stack:
+            rows = stack.enter_context(
+                contextlib.closing(self._rows(encoder, flags.length or (chosen or {}).get("length"), usual))
+            )
+            chosen = chosen or self._choose(rows) | {"began": began}
             torch.manual_seed(flags.seed)  # For the adapters.
-            model = models.load(flags.model, self._config, flags.lora)
+            model = models.load(flags.model, self._config, flags.lora, flags.devices)
+            self._describe(model, rows, chosen["batch_size"], resumed is not None)
             if resumed is None and self._is_first:
                 output.begin(given, chosen)
-            reached = self._train(model, rows, chosen, resumed is not None)
-        if reached < flags.steps:
-            self._screen.print(f"Stopped after step {reached} of {flags.steps}. Run the same command to resume.")
-            return 130
-        if self._is_first:
-            models.save(model, tokenizer, output.folder, self._saved_dtype)
-            output.finish()
+            stop = stack.enter_context(contextlib.closing(StopRequest(self._screen.print)))
+            if (reached := self._train(model, rows, chosen, stop, resumed is not None)) < flags.steps:
+                self._screen.print(f"Stopped after step {reached} of {flags.steps}. Run the same command to resume.")
+                return 130
+            if self._is_first:
+                with output.finishing() as folder:
+                    models.save(model, tokenizer, folder, self._saved_dtype)
         self._screen.print(f"Wrote the tuned model to {str(output.folder)!r}.")
         return 0
 
@@ -81,49 +84,25 @@ class Job:
         """As the weights were trained, so saving loses nothing."""
         return torch.float32 if self._settings.weights == "native" else torch.bfloat16
 
-    def _rows(self, tokenizer: Any, length: int | None, usual: int) -> Rows:
-        flags, encoder, folder = self._flags, Encoder(tokenizer, self._data), self._output.scratch
+    def _rows(self, encoder: Encoder, length: int | None, usual: int) -> Rows:
+        flags, folder = self._flags, self._output.scratch
         status = self._screen.status("Tokenizing the data")
         with status, contextlib.closing(Tokens(records.read(self._data), encoder, folder)) as tokens:
             if tokens.highest >= self._config.get_text_config().vocab_size:
                 raise ValueError(f"The tokenizer of {flags.model!r} has tokens that its model lacks.")
             length = length or tokens.fitting_length(usual, self._shape.longest)
-            rows = Rows(tokens, length, tokenizer.eos_token_id, flags.validation, flags.seed, folder)
-        if encoder.added_template:
-            self._screen.print("The model has no chat template, so it gets a plain one, which is saved with it.")
+            rows = Rows(tokens, length, encoder.end, flags.validation, flags.seed, folder)
+        for notice in encoder.notices.values():
+            self._screen.print(notice)
         if tokens.longest_chat > length:
             self._screen.print(
                 f"Conversations of up to {tokens.longest_chat:,} tokens are cut. Raise --length to avoid that."
             )
         return rows
 
-    def _estimate(self, preset: str, batch: Batch) -> Estimate:
-        settings, flags = self._settings_for(preset), self._flags
-        machine = on_this_machine(
-            self._device, flags.devices, None if settings.host_memory == AUTO else int(settings.host_memory)
-        )
-        return estimate(preset, settings, self._shape, machine, batch, flags.steps)
-
-    def _fitting(self, batch: Batch) -> Estimate:
-        """Refuses a preset that does not fit, and names one that would."""
-        preset, own = self._flags.preset, self._estimate(self._flags.preset, batch)
-        if own.fits or (own.lacks == "RAM" and self._settings.disk is not None):
-            return own
-        others = [self._estimate(other, batch) for other in PREFERRED]
-        advice = f"No preset fits. {way_out(others[-1], self._flags.lora is not None)}"
-        if fitting := next((other for other in others if other.fits), None):
-            size = format_size(fitting.host_bytes)
-            advice = f"Pass --preset {fitting.preset}, which needs {size} and changes the results a little."
-        need = (
-            f"{format_size(own.host_bytes)} of RAM"
-            if own.lacks == "RAM"
-            else f"{format_size(own.device_bytes)} on the GPU"
-        )
-        raise MemoryError(f"The {preset} preset needs about {need}, which does not fit. {advice}")
-
     def _choose(self, rows: Rows) -> dict[str, Any]:
         flags = self._flags
-        fitted = self._fitting(Batch(flags.batch_size or 0, rows.length, flags.accumulate))
+        fitted = fitting(flags, self._shape, self._device, Batch(flags.batch_size or 0, rows.length, flags.accumulate))
         most = max(len(rows) // (_FEWEST_STEPS_AN_EPOCH * flags.accumulate * flags.devices), 1)
         self._check_disk(fitted.host_bytes)
         return {
@@ -144,17 +123,22 @@ class Job:
                 f"The disk has {format_size(free)} free. Checkpoints may need up to {format_size(2 * state)}."
             )
 
-    def _describe(self, rows: Rows, batch_size: int, resumes: bool) -> None:
-        flags, shape = self._flags, self._shape
+    def _describe(self, model: Any, rows: Rows, batch_size: int, resumes: bool) -> None:
+        flags, trainable = self._flags, sum(each.numel() for each in model.parameters() if each.requires_grad)
         sequences = batch_size * flags.accumulate * flags.devices
+        epochs = flags.steps * sequences / len(rows)
         self._screen.print(
-            f"{'Resuming' if resumes else 'Training'} {format_count(shape.trainable)} of "
-            f"{format_count(shape.parameters)} parameters on {self._device.type}, with the {flags.preset} preset.\n"
+            f"{'Resuming' if resumes else 'Training'} {format_count(trainable)} parameters of "
+            f"{format_count(self._shape.parameters)} on {self._device.type}, with the {flags.preset} preset.\n"
             f"Sequences of {rows.length:,} tokens: {len(rows):,} to train on, {len(rows.held_out):,} held out, "
-            f"{sequences:,} in each of {flags.steps:,} steps ({flags.steps * sequences / len(rows):.3g} epochs)."
+            f"{sequences:,} in each step. Epochs: {epochs:,.2f}."
         )
+        if flags.lora is not None and self._settings.frozen_weights == "int4":
+            self._screen.print(
+                "The base model is rounded to 4 bits, also in the output. That costs a small model a lot."
+            )
 
-    def _train(self, model: Any, rows: Rows, chosen: dict[str, Any], resumes: bool) -> int:
+    def _train(self, model: Any, rows: Rows, chosen: dict[str, Any], stop: StopRequest, resumes: bool) -> int:
         flags = self._flags
         recipe = finetuning.Recipe(flags.steps, chosen["lr"], chosen["batch_size"], flags.accumulate, flags.seed)
         tokens = recipe.batch_size * rows.length * flags.accumulate * flags.devices
@@ -164,6 +148,7 @@ class Job:
                 return finetuning.fit(
                     finetuning.FineTune(model, rows, recipe),
                     display,
+                    stop,
                     self._output.checkpoint,
                     resumes=resumes,
                     save_every=60 * flags.save_every,
@@ -175,4 +160,4 @@ class Job:
             except RuntimeError as error:
                 if str(self._output.checkpoint) not in str(error):
                     raise
-                raise ValueError(f"{error} Or pass --overwrite to start afresh.") from None
+                raise ValueError(f"{error} To start afresh, delete {str(self._output.scratch)!r}.") from None

@@ -1,0 +1,73 @@
+"""The most memory that a step takes, on the host and on each device."""
+
+from torch import nn
+
+from ..engine.loss import chunk_rows
+from ..engine.sizing import fixed_bytes, host_size
+from ..memory.link import LARGEST_RING
+from ..planning import search
+from ..planning.cost import KEEP, Placement, Workload
+from .work import Batch, Training, head_of
+
+_WORKING = 1.25
+"""A layer's backward holds this many times what its forward saved."""
+_LOGIT_BYTES, _MUON_SCRATCH = 14, 17
+"""For each logit, and for each element of Muon's largest matrix."""
+_HEAP = 1.0
+"""What a CPU's allocator keeps, for each byte that recomputing and unpacking take and free."""
+RUNTIME = {"cpu": 560 * 2**20, "cuda": 2 * 2**30}
+"""What a process takes for Python, torch, Lightning, Transformers and the kernels. The figure for CUDA is a guess."""
+
+
+def least_bytes(training: Training, workload: Workload, batch: Batch) -> tuple[int, int]:
+    """Of a machine's RAM and of each device, under the leanest placement."""
+    gradients, machine = training.config.gradients, training.machine
+    if gradients == "keep" and batch.accumulate == 1:
+        gradients = "cover" if training.is_on_ranks else "land"
+    mirrors, state = training.mixed and training.streams, sum(weight.state for weight in training.trainables(batch))
+    size = host_size(training.model.module, training.formats, mirrors=mirrors, gradients=gradients, state=state)
+    peak = device_bytes(training, workload, search.leanest(workload), batch)
+    each = RUNTIME.get(machine.card.accelerator, RUNTIME["cpu"])
+    if training.streams:
+        each += min(2 * training.window, LARGEST_RING) + sum(block.inputs for block in workload.blocks)
+    elif training.activations == KEEP:
+        each += peak
+    else:
+        each += int((1 + _HEAP) * peak) + 4 * batch.tokens * training.model.width * len(workload.blocks)
+    return size.total - size.passing + machine.hardware.devices * each, peak * training.streams
+
+
+def device_bytes(training: Training, workload: Workload, placement: Placement, batch: Batch) -> int:
+    """At some block's backward, when those before it still have what they kept."""
+    blocks, folds = workload.blocks, training.config.gradients == "fold"
+    resident = sum(blocks[index].held for index in placement.resident)
+    streaming = min(2 * placement.ahead, sum(block.held for block in blocks) - resident)
+    stacks = [weight.matrices for weight in training.trainables(batch) if weight.matrices]
+    scratch = _MUON_SCRATCH * max((max(r * c, min(count * r * c, 2**24)) for count, r, c in stacks), default=0)
+    kept, peak = 0, scratch
+    for index, block in enumerate(blocks):
+        beside = scratch // 2 * (folds and training.blocks[index].is_layer)
+        peak = max(peak, kept + _backward_bytes(training, index, block.saved, batch) + beside)
+        kept += block.saved * (placement.activations[index] == KEEP)
+    hidden = 2 * 4 * batch.tokens * training.model.width
+    others = fixed_bytes(training.model.module) + search.travelling_bytes(workload, placement)
+    return peak + resident + streaming + hidden + others
+
+
+def _backward_bytes(training: Training, index: int, saved: int, batch: Batch) -> int:
+    """What a block's backward holds at once, beside weights that are prefetched or resident."""
+    block, size = training.blocks[index], training.sizes[index]
+    if (head := head_of(block)) is not None and training.activations == KEEP:
+        return _LOGIT_BYTES * batch.tokens * len(head) + size.gradients
+    if head is not None:
+        sums = (head.nbytes + size.gradients) * head.requires_grad
+        return (
+            _LOGIT_BYTES * min(chunk_rows(batch.tokens, head), batch.tokens) * len(head)
+            + size.weights
+            + sums
+            + 2 * saved
+        )
+    if isinstance(block.module, nn.Embedding):  # Only the batch's rows travel, unless something needs the whole.
+        is_dense = training.config.gradients == "fold" or training.is_on_ranks or not training.streams
+        return size.gradients * is_dense * (1 + training.is_on_ranks)
+    return int(_WORKING * saved + size.gradients * (5 if training.is_on_ranks else 0.5))

@@ -1,0 +1,143 @@
+"""What a step asks of a machine, in the cost model's terms, for a model that has only shapes.
+
+The engine measures each block's activations in its first step. Here they follow from the shapes of its matrices, by
+factors that are fitted to Transformers' Llama. So does the time of the kernels between the products, which the engine's
+own plan has no use for.
+"""
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor, nn
+
+from ..config import MegaTrainConfig
+from ..engine.blocks import Block
+from ..engine.logits import has_head_shape
+from ..engine.packing import Formats
+from ..engine.sizing import block_size, streamed
+from ..memory.codecs import BY_SETTING, INT4, INT8, Codec
+from ..optim.costs import Loop, Trainable, update_cost
+from ..optim.muon import ADAM
+from ..optim.routing import routes_of
+from ..optim.stepper import Member, state_bytes, state_codec
+from ..planning.cost import EXPOSED, KEEP, BlockCost, Hardware, UpdateCost, Work
+from ..planning.plan import budget_for, plan_streaming, plan_unified
+from .cards import Card
+from .model import Model
+
+_SAVED = {True: 2.95, False: 4.1}
+"""The bytes that a layer saves for each element that enters or leaves a product, in mixed precision and in fp32."""
+_SCORE_BYTES = 10
+"""For each head and each pair of tokens, where attention is not fused."""
+_TRAFFIC, _LOGIT_TRAFFIC = 3.5, 20
+"""A forward's other kernels move this many times what it saves, and bytes for each logit. A backward's twice that."""
+_CODEC_TRAFFIC: dict[Codec | None, int] = {INT8: 130, INT4: 500}
+"""Bytes of device memory, to unpack and pack one element of Muon's momentum."""
+_LAUNCHES = 8
+"""Of a forward, for each matrix."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    card: Card
+    hardware: Hardware
+    host_memory: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    """On each device."""
+
+    size: int
+    length: int
+    accumulate: int = 1
+
+    @property
+    def tokens(self) -> int:
+        return self.size * self.length
+
+
+def head_of(block: Block) -> Tensor | None:
+    is_head = isinstance(block.module, nn.Linear) and has_head_shape(block.module.weight)
+    return block.module.get_parameter("weight") if is_head else None
+
+
+class Training:
+    """With AdamW under the Trainer's automatic optimization, and clipping by norm."""
+
+    def __init__(self, model: Model, machine: Machine, config: MegaTrainConfig, precision: str) -> None:
+        self.model, self.machine, self.config = model, machine, config
+        self.mixed, self.streams = precision.endswith("mixed"), machine.card.memory is not None
+        self.is_on_ranks = machine.hardware.devices * machine.hardware.machines > 1
+        self.formats, self.blocks = Formats(model.module, config, True, ()), model.blocks()
+        self.budget = budget_for(config.device_memory, machine.card.memory) if self.streams else None
+        self.sizes = [block_size(b.name, b.kind, b.module, mixed=self.mixed, training=True) for b in self.blocks]
+        self._mirrored = {id(p): is_mirrored for p, is_mirrored in streamed(model.module, self.mixed and self.streams)}
+        self._matrices = [model.matrices(block.module) for block in self.blocks]
+        trainable = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
+        routes = routes_of(trainable, model.module) if config.optimizer == "muon" else [ADAM] * len(trainable)
+        self._members = [Member(p, {}, route, i) for i, (p, route) in enumerate(zip(trainable, routes, strict=True))]
+        # A budget that the largest block does not fit is reported, and not refused.
+        plan = plan_streaming(config, self.sizes, 0, None) if self.streams else plan_unified(config)
+        self.window, self.activations = min(plan.window, (self.budget or 0) // 6), plan.activations
+        self._flops_per_byte = machine.card.flops / machine.card.bandwidth
+
+    def _travels(self, parameter: Tensor) -> int:
+        return parameter.nbytes // (2 if self._mirrored[id(parameter)] else 1)
+
+    def _stored(self, parameter: Tensor) -> int | None:
+        codec = self.formats.wanted(parameter)
+        return codec.size(parameter.numel()) if codec else None
+
+    def costs(self, batch: Batch, only_products: bool = False) -> list[BlockCost]:
+        return [self._cost(index, batch, only_products) for index in range(len(self.blocks))]
+
+    def _cost(self, index: int, batch: Batch, only_products: bool) -> BlockCost:
+        block, matrices, tokens = self.blocks[index], self._matrices[index], batch.tokens
+        is_table, head = isinstance(block.module, nn.Embedding), head_of(block)
+        products = 2 * tokens * sum(matrix.active for matrix in matrices)
+        trained = 2 * tokens * sum(matrix.active for matrix in matrices if matrix.parameter.requires_grad)
+        attention = 2 * tokens * batch.length * self.model.width * block.is_layer
+        hidden = 4 * tokens * self.model.width * (not is_table)
+        saved = hidden * (2 if head is None else 1)
+        if block.is_layer:
+            scores = _SCORE_BYTES * self.model.unfused_heads * batch.length
+            saved = int(tokens * (_SAVED[self.mixed] * sum(m.edges for m in matrices if not m.is_adapter) + scores))
+        traffic = _TRAFFIC * saved + (0 if head is None else _LOGIT_TRAFFIC * tokens * len(head))
+        others = 0 if only_products else traffic * self._flops_per_byte
+        parameters = [] if is_table or not self.streams else list(block.module.parameters())
+        is_chunked = head is not None and self.activations != KEEP
+        last = (
+            2 * tokens * next((m.active for m in reversed(matrices) if not m.is_adapter), 0)
+        )  # Its result is not needed again.
+        return BlockCost(
+            weights=sum(self._stored(parameter) or self._travels(parameter) for parameter in parameters),
+            held=sum(map(self._travels, parameters)),
+            flops=products + attention + others,
+            backward_flops=products * (1 + is_chunked) + trained + 2.5 * attention + 2 * others,
+            replay_flops=(products - last + attention + others) * block.is_layer,
+            saved=saved,
+            inputs=hidden * self.streams,
+            modes=BlockCost.modes if self.streams else (self.activations,),
+            launches=_LAUNCHES * len(matrices),
+        )
+
+    def trainables(self, batch: Batch) -> list[Trainable]:
+        found = []
+        for member in self._members:
+            parameter, codec = member.parameter, state_codec(member, self.config, batch.accumulate > 1)
+            sizes = parameter.numel(), parameter.nbytes, self._travels(parameter), self._stored(parameter)
+            matrices = None if member.route == ADAM else member.matrices
+            found.append(Trainable(*sizes, state_bytes(member, codec), matrices, state_codec=codec))
+        return found
+
+    def update(self, batch: Batch) -> UpdateCost:
+        weights, folds, link = self.trainables(batch), self.config.gradients == "fold", BY_SETTING[self.config.link]
+        loop = Loop(folds, batch.accumulate > 1, needs_norm=True, on_ranks=self.is_on_ranks, link=link)
+        update = update_cost(weights, loop, self.window)
+        traffic = sum(_CODEC_TRAFFIC.get(each.state_codec, 0) * each.count for each in weights if each.matrices)
+        packing = Work(traffic * self._flops_per_byte * (self.machine.card.accelerator != "cpu"))
+        update = replace(update, part=update.part + packing) if folds else replace(update, final=update.final + packing)
+        if self.streams:
+            return update
+        part, final = (replace(work, up=0, down=0) for work in (update.part, update.final))
+        return replace(update, part=part, final=final, timing=EXPOSED)
