@@ -23,6 +23,7 @@ _PLAIN_TEMPLATE = (
 _BREAK = "\U0010fffd"
 """A private character. Inside what spells a special token in the user's text, it keeps that text."""
 _STAND_IN = "\U0010fffc"
+_DATE = re.compile(r"""strftime_now\(\s*(['"])(?P<form>.*?)\1\s*\)""")
 
 
 class Encoder:
@@ -55,7 +56,9 @@ class Encoder:
             self._tokenizer.chat_template = _PLAIN_TEMPLATE
             self.notices["template"] = "The model has no chat template, so it gets a plain one, which is saved with it."
         messages = [each | {"content": self._special.sub(_broken, each["content"])} for each in record.messages]
-        options = dict(tools=record.tools, tokenize=False, strftime_now=lambda form: self._today.strftime(form))
+        template = self._tokenizer.get_chat_template(tools=record.tools)
+        dated = _DATE.sub(lambda call: repr(self._today.strftime(call["form"])), template)
+        options = dict(chat_template=dated, tools=record.tools, tokenize=False)
         render = functools.partial(self._tokenizer.apply_chat_template, **options)
         try:
             text = render(messages)
