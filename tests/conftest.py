@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import gc
 import os
@@ -34,14 +35,29 @@ def pytest_ignore_collect(collection_path, config):
     return True if collection_path.name == "test_simdevice.py" and config.getoption("--device") != "sim" else None
 
 
+def beyond_a_sample(cases):
+    """The cases that are left once each value of each parameter has been in one, about equally often."""
+    left = {case: [(name, id(value)) for name, value in case.callspec.params.items()] for case in cases}
+    uses = {value: 0 for values in left.values() for value in values}
+    while not all(uses.values()):
+        useful = [case for case, values in left.items() if not all(map(uses.get, values))]
+        for value in left.pop(min(useful, key=lambda case: sum(map(uses.get, left[case])))):
+            uses[value] += 1
+    return left
+
+
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.path.parent.name in ("engine", "unchanged"):
             item.add_marker("latest_host")
     absent = {"sim": [], "cuda": ["simulated"], "cpu": ["simulated", "streaming"]}[config.getoption("--device")]
-    if not config.getoption("--thorough") and config.getoption("--device") != "cpu":
-        absent.append("thorough")
-    dropped = {item for item in items if any(item.get_closest_marker(name) for name in absent)}
+    is_quick = not config.getoption("--thorough") and config.getoption("--device") != "cpu"
+    dropped = {item for item in items if any(map(item.get_closest_marker, absent + ["thorough"] * is_quick))}
+    tests = collections.defaultdict(list)
+    for item in items:
+        if is_quick and item not in dropped and item.get_closest_marker("sampled"):
+            tests[item.function].append(item)
+    dropped.update(*map(beyond_a_sample, tests.values()))
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
 

@@ -78,6 +78,7 @@ def test_transfers_hide_behind_compute(precision, weight_bytes, accumulate):
 @pytest.mark.parametrize("precision", [pytest.param("32-true", marks=pytest.mark.thorough), "bf16-mixed"])
 @pytest.mark.parametrize("activations", ["recompute", "offload"])
 @pytest.mark.parametrize("cache", [{}, {"sliding_window": 24}], ids=["cache", "sliding cache"])
+@pytest.mark.sampled
 def test_depth_does_not_raise_the_device_peak(cache, activations, precision):
     def peak(depth):
         trainer = make_trainer(True, settings=dict(activations=activations), precision=precision)

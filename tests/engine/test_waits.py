@@ -19,6 +19,7 @@ FILES = sorted(path for folder in FOLDERS for path in (ROOT / "lightning_megatra
 # They join the host kernel's threads, and have nothing to do with streams. The workers' own tests hold them.
 FILES.remove(ROOT / "lightning_megatrain" / "memory" / "workers.py")
 FILES.remove(ROOT / "lightning_megatrain" / "memory" / "timeline.py")  # It changes no result.
+FILES.remove(ROOT / "lightning_megatrain" / "engine" / "collectives.py")  # It needs ranks, whose tests hold it.
 
 
 def is_wait(node):

@@ -35,6 +35,7 @@ def pretrained(folder):
 
 @pytest.mark.parametrize("meta", [False, True], ids=["real", "meta"])
 @pytest.mark.parametrize("settings", [{}, dict(preset="lean", weights="int8"), dict(preset="8bit")], ids=str)
+@pytest.mark.sampled
 def test_a_loaded_model_trains_as_a_pretrained_one(settings, meta, folder, where):
     def build(loads):
         task = ModelTask((on_meta(llama) if meta else llama()) if loads else pretrained(folder), batches)

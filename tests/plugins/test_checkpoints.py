@@ -49,6 +49,7 @@ def outcome(run):
 
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.sampled
 def test_a_run_resumes_bit_for_bit(name, accumulate, anywhere, tmp_path):
     options = dict(precision="bf16-mixed", gradient_clip_val=0.1, accumulate_grad_batches=accumulate, max_epochs=3)
     saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
@@ -75,6 +76,7 @@ def test_state_is_packed_and_the_weights_load_in_plain_lightning(name, where, tm
     "before, after",
     [("8bit", "exact"), ("exact", "8bit"), ("lean", "muon"), ("muon", "lean")],
 )
+@pytest.mark.sampled
 def test_state_is_converted_when_the_settings_change(before, after, where, tmp_path):
     train(Model, True, where, dict(preset=before), run=saved(tmp_path / "a.ckpt"), max_epochs=2)
     native = dict(preset="muon" if "muon" in (before, after) else "exact")

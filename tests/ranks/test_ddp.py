@@ -35,6 +35,7 @@ def test_the_exact_preset_matches_ddp(world, options, where):
 @pytest.mark.streaming
 @pytest.mark.parametrize("world", [(1, 2), (2, 1)])
 @pytest.mark.parametrize("options", [{}, HARDEST, dict(gradient_clip_val=1e-3, gradient_clip_algorithm="value")])
+@pytest.mark.sampled
 @on_ranks
 def test_mixed_precision_matches_ddp(world, options, where="device"):
     both_ways(lambda: Tied(samples=16), where, precision="bf16-mixed", tolerance=TO_16_BIT_ROUNDING, **options)
@@ -85,6 +86,7 @@ class Communicates(Validated, Task):
     def on_train_batch_end(self, *_):
         self.note(self.trainer.callback_metrics["mean"])
         dist.all_reduce(self.net[0].up.bias.data)
+        dist.all_reduce(self.net[0].down.bias.data, async_op=True).wait()
 
     def train_dataloader(self):
         return torch.utils.data.DataLoader(torch.cat(self.batches), batch_size=12, shuffle=True)
@@ -130,6 +132,7 @@ class Diverges(Task):
 
 @WORLDS
 @pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.sampled
 @on_ranks
 def test_ranks_may_use_different_parameters(world, accumulate, where):
     ours = like_ddp(Diverges, where, accumulate_grad_batches=accumulate)
@@ -240,6 +243,7 @@ class WritesEverywhere(Task):
 
 
 @pytest.mark.parametrize("world", [(1, 2), (2, 2)])
+@pytest.mark.sampled
 @on_ranks
 def test_a_write_takes_effect_once(world, where):
     ours = like_ddp(WritesEverywhere, where)
@@ -368,6 +372,7 @@ _LOSSY_RUNS = itertools.product([(1, 2), (1, 4), (2, 2)], LOSSY, [1, 2])
     ],
     ids=str,
 )
+@pytest.mark.sampled
 @on_ranks
 def test_lossy_presets_match_one_rank_on_the_same_global_batch(world, name, accumulate, where):
     settings, tolerance = LOSSY[name]

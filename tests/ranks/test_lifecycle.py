@@ -154,6 +154,7 @@ def train_part(where, preset, folder, start, stop):
 
 
 @pytest.mark.parametrize("preset", ["exact", "lean"])
+@pytest.mark.sampled
 def test_a_checkpoint_does_not_depend_on_the_world(preset, where, tmp_path):
     def load(name):
         checkpoint = torch.load(tmp_path / f"{name}.ckpt", weights_only=False)
@@ -174,14 +175,7 @@ def test_a_checkpoint_does_not_depend_on_the_world(preset, where, tmp_path):
 
 @on_ranks
 def test_every_entry_point(where):
-    def run(trainer, module):
-        results = [trainer.validate(module, verbose=False)]
-        trainer.fit(module)
-        results += [trainer.test(module, verbose=False), trainer.predict(module)]
-        trainer.fit_loop.max_epochs = 2
-        trainer.fit(module)
-        return results
-
+    run = test_trainer.every_entry_point
     both_ways(lambda: test_trainer.ValidatedTask(optimizer=harness.sgd), where, run=run, **OWN_BATCHES)
 
 

@@ -64,6 +64,7 @@ def after(steps, where, optimizer=None, **options):
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 @pytest.mark.parametrize("fault, error", [(explode, Boom), (interrupt, SystemExit)], ids=["error", "ctrl-c"])
 @pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.sampled
 def test_a_failed_step_leaves_the_last_whole_one(phase, fault, error, precision, where):
     expected, base = after(2, where, precision=precision), harness.allocated()
     torch.manual_seed(0)

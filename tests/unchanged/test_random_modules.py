@@ -115,6 +115,7 @@ def test_a_random_placement_changes_no_bit(seed, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sampled
 def test_a_random_tree_matches_plain_lightning(seed, where):
     build = functools.partial(random_task, seed)
     rng = random.Random(-seed - 1)

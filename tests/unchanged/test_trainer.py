@@ -396,17 +396,18 @@ def test_the_batch_size_finder_carries_on_after_running_out_of_memory(tmp_path):
     assert harness.allocated() == base
 
 
+def every_entry_point(trainer, module):
+    results = [trainer.validate(module, verbose=False)]
+    trainer.fit(module)
+    results += [trainer.test(module, verbose=False), trainer.predict(module)]
+    trainer.fit_loop.max_epochs = 2
+    trainer.fit(module)
+    return results
+
+
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_every_entry_point(precision, where):
-    def run(trainer, module):
-        results = [trainer.validate(module, verbose=False)]
-        trainer.fit(module)
-        results += [trainer.test(module, verbose=False), trainer.predict(module)]
-        trainer.fit_loop.max_epochs = 2
-        trainer.fit(module)
-        return results
-
-    both_ways(lambda: ValidatedTask(optimizer=sgd), where, run=run, precision=precision)
+    both_ways(lambda: ValidatedTask(optimizer=sgd), where, run=every_entry_point, precision=precision)
 
 
 def test_init_module_builds_on_the_host(where):
