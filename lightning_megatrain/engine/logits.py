@@ -169,15 +169,20 @@ def has_head_shape(weight: Tensor) -> bool:
     return weight.dim() == 2 and weight.shape[0] >= _FEWEST_CLASSES and 0 < weight.shape[1] < weight.shape[0]
 
 
+def repays_chunks(rows: int, weight: Tensor) -> bool:
+    """Whether the logits are larger than what chunking them adds."""
+    return rows >= max(weight.shape[1], _FEWEST_ROWS)
+
+
 def is_head(hidden: Any, weight: Tensor) -> bool:
-    """Whether ``linear(hidden, weight)`` could be a vocabulary's logits, and larger than what chunking them adds."""
+    """Whether ``linear(hidden, weight)`` could be a vocabulary's logits, whose loss is best taken in chunks."""
     if type(hidden) is not Tensor or not has_head_shape(weight) or hidden.is_nested:
         return False
     width = weight.shape[1]
     if hidden.layout is not torch.strided or hidden.dim() < 2 or hidden.shape[-1] != width:
         return False
     elsewhere = in_backward() or under_compile() or torch._C._are_functorch_transforms_active()
-    return hidden.numel() // width >= max(width, _FEWEST_ROWS) and not elsewhere
+    return repays_chunks(hidden.numel() // width, weight) and not elsewhere
 
 
 def defer(hidden: Tensor, weight: Tensor, bias: Tensor | None, make_room: Callable[[int], object]) -> Tensor:

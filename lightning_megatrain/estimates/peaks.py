@@ -4,17 +4,20 @@ from torch import nn
 
 from ..engine.loss import chunk_rows
 from ..engine.sizing import fixed_bytes, host_size
+from ..memory.heap import SLACK
 from ..memory.link import LARGEST_RING
+from ..memory.store import device_pieces
+from ..optim.costs import Trainable
 from ..planning import search
 from ..planning.cost import KEEP, Placement, Workload
 from .work import Batch, Training, head_of
 
-_WORKING = 1.25
-"""A layer's backward holds this many times what its forward saved."""
-_LOGIT_BYTES, _MUON_SCRATCH = 14, 17
+_WORKING = {False: 1.4, True: 1.75}
+"""A layer holds this many times what it saves while it runs, without adapters and with them."""
+_LOGIT_BYTES, _MUON_SCRATCH = 12.5, 17
 """For each logit, and for each element of Muon's largest matrix."""
-_HEAP = 1.0
-"""What a CPU's allocator keeps, for each byte that recomputing and unpacking take and free."""
+_PACKING_SCRATCH = 33
+"""More, for each element of the piece of momentum that is being packed."""
 RUNTIME = {"cpu": 560 * 2**20, "cuda": 2 * 2**30}
 """What a process takes for Python, torch, Lightning, Transformers and the kernels. The figure for CUDA is a guess."""
 
@@ -33,7 +36,7 @@ def least_bytes(training: Training, workload: Workload, batch: Batch) -> tuple[i
     elif training.activations == KEEP:
         each += peak
     else:
-        each += int((1 + _HEAP) * peak) + 4 * batch.tokens * training.model.width * len(workload.blocks)
+        each += peak + SLACK + 4 * batch.tokens * training.model.width * len(workload.blocks)
     return size.total - size.passing + machine.hardware.devices * each, peak * training.streams
 
 
@@ -42,11 +45,10 @@ def device_bytes(training: Training, workload: Workload, placement: Placement, b
     blocks, folds = workload.blocks, training.config.gradients == "fold"
     resident = sum(blocks[index].held for index in placement.resident)
     streaming = min(2 * placement.ahead, sum(block.held for block in blocks) - resident)
-    stacks = [weight.matrices for weight in training.trainables(batch) if weight.matrices]
-    scratch = _MUON_SCRATCH * max((max(r * c, min(count * r * c, 2**24)) for count, r, c in stacks), default=0)
+    scratch = max((_muon_bytes(training, weight) for weight in training.trainables(batch)), default=0)
     kept, peak = 0, scratch
     for index, block in enumerate(blocks):
-        beside = scratch // 2 * (folds and training.blocks[index].is_layer)
+        beside = scratch * (folds and training.blocks[index].is_layer)
         peak = max(peak, kept + _backward_bytes(training, index, block.saved, batch) + beside)
         kept += block.saved * (placement.activations[index] == KEEP)
     hidden = 2 * 4 * batch.tokens * training.model.width
@@ -54,20 +56,25 @@ def device_bytes(training: Training, workload: Workload, placement: Placement, b
     return peak + resident + streaming + hidden + others
 
 
+def _muon_bytes(training: Training, weight: Trainable) -> int:
+    if weight.matrices is None:
+        return 0
+    count, rows, columns = weight.matrices
+    elements = max(rows * columns, min(count * rows * columns, 2**24))
+    packs = weight.state_codec is not None and training.machine.card.accelerator != "cpu"
+    piece = min(device_pieces(elements)[0].stop, elements) * packs
+    return _MUON_SCRATCH * elements + _PACKING_SCRATCH * piece
+
+
 def _backward_bytes(training: Training, index: int, saved: int, batch: Batch) -> int:
     """What a block's backward holds at once, beside weights that are prefetched or resident."""
     block, size = training.blocks[index], training.sizes[index]
-    if (head := head_of(block)) is not None and training.activations == KEEP:
-        return _LOGIT_BYTES * batch.tokens * len(head) + size.gradients
+    if (head := head_of(block)) is not None and not training.chunks_loss(head, batch):
+        return int(_LOGIT_BYTES * batch.tokens * len(head)) + size.gradients * (not training.streams)
     if head is not None:
-        sums = (head.nbytes + size.gradients) * head.requires_grad
-        return (
-            _LOGIT_BYTES * min(chunk_rows(batch.tokens, head), batch.tokens) * len(head)
-            + size.weights
-            + sums
-            + 2 * saved
-        )
+        chunk = max(int(_LOGIT_BYTES * chunk_rows(batch.tokens, head) * len(head)), size.gradients)
+        return chunk + size.weights + head.nbytes * head.requires_grad + 2 * saved
     if isinstance(block.module, nn.Embedding):  # Only the batch's rows travel, unless something needs the whole.
         is_dense = training.config.gradients == "fold" or training.is_on_ranks or not training.streams
         return size.gradients * is_dense * (1 + training.is_on_ranks)
-    return int(_WORKING * saved + size.gradients * (5 if training.is_on_ranks else 0.5))
+    return int(_WORKING[training.has_adapters] * saved + size.gradients * (5 if training.is_on_ranks else 0.5))

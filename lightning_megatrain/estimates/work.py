@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..config import MegaTrainConfig
 from ..engine.blocks import Block
-from ..engine.logits import has_head_shape
+from ..engine.logits import has_head_shape, repays_chunks
 from ..engine.packing import Formats
 from ..engine.sizing import block_size, streamed
 from ..memory.codecs import BY_SETTING, INT4, INT8, Codec
@@ -73,6 +73,7 @@ class Training:
         self.sizes = [block_size(b.name, b.kind, b.module, mixed=self.mixed, training=True) for b in self.blocks]
         self._mirrored = {id(p): is_mirrored for p, is_mirrored in streamed(model.module, self.mixed and self.streams)}
         self._matrices = [model.matrices(block.module) for block in self.blocks]
+        self.has_adapters = any(matrix.is_adapter for matrices in self._matrices for matrix in matrices)
         trainable = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
         routes = routes_of(trainable, model.module) if config.optimizer == "muon" else [ADAM] * len(trainable)
         self._members = [Member(p, {}, route, i) for i, (p, route) in enumerate(zip(trainable, routes, strict=True))]
@@ -88,6 +89,9 @@ class Training:
         codec = self.formats.wanted(parameter)
         return codec.size(parameter.numel()) if codec else None
 
+    def chunks_loss(self, head: Tensor, batch: Batch) -> bool:
+        return self.activations != KEEP and repays_chunks(batch.tokens, head)
+
     def costs(self, batch: Batch, only_products: bool = False) -> list[BlockCost]:
         return [self._cost(index, batch, only_products) for index in range(len(self.blocks))]
 
@@ -102,13 +106,13 @@ class Training:
         if block.is_layer:
             scores = _SCORE_BYTES * self.model.unfused_heads * batch.length
             saved = int(tokens * (_SAVED[self.mixed] * sum(m.edges for m in matrices if not m.is_adapter) + scores))
+            saved -= hidden * self.has_adapters  # Frozen norms save less.
         traffic = _TRAFFIC * saved + (0 if head is None else _LOGIT_TRAFFIC * tokens * len(head))
         others = 0 if only_products else traffic * self._flops_per_byte
         parameters = [] if is_table or not self.streams else list(block.module.parameters())
-        is_chunked = head is not None and self.activations != KEEP
-        last = (
-            2 * tokens * next((m.active for m in reversed(matrices) if not m.is_adapter), 0)
-        )  # Its result is not needed again.
+        is_chunked = head is not None and self.chunks_loss(head, batch)
+        # The last product's result is not needed again.
+        last = 2 * tokens * next((m.active for m in reversed(matrices) if not m.is_adapter), 0)
         return BlockCost(
             weights=sum(self._stored(parameter) or self._travels(parameter) for parameter in parameters),
             held=sum(map(self._travels, parameters)),

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from unittest import mock
 
 import harness
 import torch
@@ -13,6 +14,7 @@ import transformers as T
 from lightning_megatrain import plan, save_weights
 from lightning_megatrain.memory.sizes import format_size
 from lightning_megatrain.memory.system import peak_resident_bytes
+from lightning_megatrain.planning import search
 
 LLAMA = dict(hidden_size=768, intermediate_size=2048, num_attention_heads=12, num_key_value_heads=4, vocab_size=16000)
 CONFIGS = {
@@ -23,9 +25,13 @@ CONFIGS = {
     "small llama": lambda: T.LlamaConfig(
         **LLAMA | dict(hidden_size=384, intermediate_size=1024, vocab_size=4000), num_hidden_layers=8
     ),
+    "small qwen2": lambda: T.Qwen2Config(
+        **LLAMA | dict(hidden_size=384, intermediate_size=1536, vocab_size=24000), num_hidden_layers=4
+    ),
     "gpt2": lambda: T.GPT2Config(n_layer=6),
 }
 # Where, the model, the preset, LoRA's rank, the batch size, micro-batches, and the device's budget in MB.
+# With no budget, the device takes the least that it can, which is what decides whether a run fits.
 ROWS = [
     ("cpu", "llama", "exact", None, 2, 1, None),
     ("cpu", "llama", "8bit", None, 2, 2, None),
@@ -33,13 +39,18 @@ ROWS = [
     ("cpu", "llama", "exact", 16, 2, 1, None),
     ("cpu", "gpt2", "exact", None, 2, 1, None),
     ("cpu", "qwen3 moe", "exact", None, 2, 1, None),
+    ("cpu", "small qwen2", "lean", 16, 8, 1, None),
+    ("sim", "small llama", "exact", None, 4, 1, None),
+    ("sim", "small llama", "lean", None, 4, 1, None),
+    ("sim", "small llama", "exact", 16, 4, 1, None),
+    ("sim", "small qwen2", "8bit", None, 6, 1, None),
     ("sim", "small llama", "exact", None, 4, 1, 2000),
     ("sim", "small llama", "exact", None, 4, 2, 100),
     ("sim", "small llama", "8bit", None, 4, 1, 70),
     ("sim", "small llama", "lean", None, 4, 1, 100),
     ("sim", "small llama", "exact", 16, 4, 1, 2000),
 ]
-LENGTH, TOLERANCE = 256, 0.1
+LENGTH, TOLERANCE, AMPLE = 256, 0.1, 2000
 
 
 class Task(harness.Task):
@@ -57,12 +68,13 @@ def real(index, folder):
     if where == "sim":
         import simdevice
 
-        simdevice.configure(memory_bytes=budget * 10**6, flops_per_second=165e12, memory_bytes_per_second=1008e9)
+        simdevice.configure(memory_bytes=(budget or AMPLE) * 10**6, flops_per_second=165e12, memory_bytes_per_second=1008e9)
     net = models.load(folder, CONFIGS[name](), lora)
     optimizer = lambda _: torch.optim.AdamW([dict(params=[p for p in net.parameters() if p.requires_grad], ns_steps=1)])  # noqa: E731
     module = Task(net, list(torch.randint(4000, (3 * accumulate, size, LENGTH))), optimizer)
     options = dict(precision="bf16-mixed" if where == "sim" else "32-true", accumulate_grad_batches=accumulate)
-    settings = harness.AUTO | settings_of(preset, lora) | dict(preset=preset)
+    placement = harness.LEANEST if where == "sim" and not budget else harness.AUTO
+    settings = placement | settings_of(preset, lora) | dict(preset=preset)
     harness.make_trainer(True, settings=settings, gradient_clip_val=1.0, **options).fit(module)
     device = torch.accelerator.max_memory_allocated() if where == "sim" else 0
     return peak_resident_bytes() - device, device
@@ -72,10 +84,11 @@ def estimated(index):
     from lightning_megatrain.estimates import peaks
 
     where, name, preset, lora, size, accumulate, budget = ROWS[index]
-    card = dict(gpu="4090", device_memory=f"{budget}MB") if where == "sim" else {}
-    found = plan(CONFIGS[name](), lora=lora, batch_size=size, length=LENGTH, accumulate=accumulate, **card).presets[
-        preset
-    ]
+    card = dict(gpu="4090", device_memory=f"{budget or AMPLE}MB") if where == "sim" else {}
+    shape = dict(batch_size=size, length=LENGTH, accumulate=accumulate)
+    choose = search.best_placement if budget else lambda workload, *_: search.leanest(workload)
+    with mock.patch.object(search, "best_placement", choose):
+        found = plan(CONFIGS[name](), lora=lora, **shape, **card).presets[preset]
     without_cuda = (peaks.RUNTIME["cuda"] - peaks.RUNTIME["cpu"]) * (where == "sim")
     return found.host_bytes - without_cuda, found.device_bytes
 

@@ -1,6 +1,8 @@
 """Summed proportional memory (PSS) per added parameter, on one rank and on four, from two depths of one model.
 
-It is the highest of samples that are taken from the building of the model to the end of two clipped steps.
+"Held" is read after the second clipped step's backward, when weights, state and gradients all exist and the devices
+are idle. "Sampled" is the highest reading from the building of the model on. It shows a copy that setup would make, but
+also the simulated devices' own memory, as far as the ranks' peaks happen to coincide with a reading.
 """
 
 import argparse
@@ -13,8 +15,10 @@ from pathlib import Path
 
 import crew
 import harness
+import numpy as np
 import psutil
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from lightning_megatrain import load_weights, save_weights
@@ -45,6 +49,12 @@ class Built(harness.Task):
         if self.folder:
             load_weights(self.net, self.folder)
 
+    def on_before_optimizer_step(self, optimizer):
+        harness.synchronize()
+        dist.barrier()
+        self.held = psutil.Process().memory_full_info().pss
+        dist.barrier()
+
     def configure_optimizers(self):
         """Under `optimizer: muon`, one Newton-Schulz iteration takes the memory of five."""
         return torch.optim.AdamW([{"params": self.parameters(), "ns_steps": 1}])
@@ -55,7 +65,7 @@ def train(row, width, depth, folder):
     options = dict(precision=precision, accumulate_grad_batches=accumulate, gradient_clip_val=0.01)
     trainer = harness.make_trainer(True, where, dict(preset=preset), use_distributed_sampler=False, **options)
     trainer.fit(module := Built(width, depth, 2 * accumulate, folder))
-    return sum(parameter.numel() for parameter in module.parameters())
+    return sum(parameter.numel() for parameter in module.parameters()), module.held
 
 
 def proportional_bytes(processes):
@@ -87,18 +97,17 @@ def peak(row, ranks, width, depth):
             team.outcomes(train, dict(row=row, width=16, depth=2, folder=None))  # Loads the kernels.
             base, sampler = proportional_bytes(processes), threading.Thread(target=sample)
             sampler.start()
-            (failure, count), *_ = team.outcomes(
-                train, dict(row=row, width=width, depth=depth, folder=folder), patience=900
-            )
+            outcomes = team.outcomes(train, dict(row=row, width=width, depth=depth, folder=folder), patience=1800)
             stop.set()
             sampler.join()
         finally:
             team.close()
-    assert failure is None, failure
-    return count, max(samples) - base
+    failures, results = zip(*outcomes, strict=True)
+    assert not any(failures), failures
+    return results[0][0], np.array([sum(held for _, held in results), max(samples)]) - base
 
 
-def growth(row, ranks, shape=SHAPE):
+def growth(row, ranks, shape):
     (few, low), (many, high) = (peak(row, ranks, shape[0], depth) for depth in shape[1:])
     return (high - low) / (many - few)
 
@@ -106,6 +115,7 @@ def growth(row, ranks, shape=SHAPE):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", default=list(ROWS), choices=ROWS)
+    parser.add_argument("--shape", type=int, nargs=3, default=SHAPE, help="the width and the two depths")
     arguments = parser.parse_args()
     # Simulated device memory comes from the heap, where glibc would keep the holes that it leaves.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
@@ -113,7 +123,8 @@ if __name__ == "__main__":
     harness.use_device("sim")
     missed = []
     for row in arguments.rows:
-        one, four = growth(row, 1), growth(row, 4)
-        print(f"{row}: one rank {one:.2f}, four ranks {four:.2f}, ratio {four / one:.3f}", flush=True)
-        missed += [row] * (four > LIMIT * one)
+        one, four = (growth(row, ranks, arguments.shape) for ranks in (1, 4))
+        for kind, alone, together in zip(("held", "sampled"), one, four, strict=True):
+            print(f"{row}, {kind}: one rank {alone:.2f}, four {together:.2f}, ratio {together / alone:.3f}", flush=True)
+        missed += [row] * int(four[0] > LIMIT * one[0])
     assert not missed, missed
