@@ -47,7 +47,7 @@ class Activations:
         self._closer = Closer(device, window, streams=weights is not None)
         self._frames: list[weakref.ref[Frame]] = []
         self._replayed: weakref.WeakSet[Replay] = weakref.WeakSet()
-        self._backwards, self._heap = 0, Heap() if device.type == "cpu" else None
+        self._backwards, self._heap = 0, Heap(device)
         self._between: Recorder | None = None
         self._previous: tuple[Block, Stashes, list[tuple[weakref.ref[Tensor], int]]] | None = None
         self.block: Recorder | None = None
@@ -151,14 +151,10 @@ class Activations:
                 usage.attention_flops += recorder.tape.attention_flops()
                 usage.launches += recorder.tape.length
         self._closer.close(block, recorder, arguments, outputs)
-        self._tend_heap()
+        self._heap.check()
         if usage is not None:
             usage.inputs += recorder.offloaded
             usage.note_replay(each.key for each in recorder.replay_inputs)
-
-    def _tend_heap(self) -> None:
-        if self._heap is not None:
-            self._heap.check()
 
     def _mode_for(self, block: Block, wanted: str, compiled: bool) -> str:
         # Under the user's own checkpointing a block recomputes itself: first under its hooks, then in backward.
@@ -244,7 +240,7 @@ class Activations:
                     self._prefetch(saved.frame.position, need.inputs)
                 if saved.replay and saved.replay not in self._replayed:
                     self._replayed.add(saved.replay)
-                    self._tend_heap()
+                    self._heap.check()
             return retried(saved.take, self._governor.give_way) if self._governor else saved.take()
 
     def begin_backward(self) -> None:

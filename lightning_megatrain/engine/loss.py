@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..memory.heap import Heap
 from ..memory.workers import pieces
 
 _CHUNKS = 16
@@ -39,7 +40,10 @@ def chunk_rows(rows: int, weight: Tensor) -> int:
 
 
 def _chunks(rows: int, weight: Tensor) -> Iterator[slice]:
-    return pieces(rows, chunk_rows(rows, weight))
+    heap = Heap(weight.device)
+    for chunk in pieces(rows, chunk_rows(rows, weight)):
+        yield chunk
+        heap.check()
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ _LOGIT_BYTES, _MUON_SCRATCH = 12.5, 17
 """For each logit, and for each element of Muon's largest matrix."""
 _PACKING_SCRATCH = 33
 """More, for each element of the piece of momentum that is being packed."""
+_HOLES = {False: 0.35, True: 1.0}
+"""What a CPU's heap keeps for each byte of activations, where nothing trims it. Adapters make more temporaries."""
 RUNTIME = {"cpu": 560 * 2**20, "cuda": 2 * 2**30}
 """What a process takes for Python, torch, Lightning, Transformers and the kernels. The figure for CUDA is a guess."""
 
@@ -34,9 +36,9 @@ def least_bytes(training: Training, workload: Workload, batch: Batch) -> tuple[i
     if training.streams:
         each += min(2 * training.window, LARGEST_RING) + sum(block.inputs for block in workload.blocks)
     elif training.activations == KEEP:
-        each += peak
+        each += int(peak * (1 + _HOLES[training.has_adapters] * (machine.card.accelerator == "cpu")))
     else:
-        each += peak + SLACK + 4 * batch.tokens * training.model.width * len(workload.blocks)
+        each += peak + 2 * SLACK + 4 * batch.tokens * training.model.width * len(workload.blocks)
     return size.total - size.passing + machine.hardware.devices * each, peak * training.streams
 
 

@@ -1,21 +1,26 @@
-"""Keeps freed memory from piling up in the heap, where a CPU computes."""
+"""Keeps freed memory from piling up in the heap, where a CPU computes.
+
+glibc cannot fit an aligned tensor into the hole that its twin left. A loop that frees its large tensors and keeps small
+ones would so take as much RAM as if it kept them all.
+"""
+
+import torch
 
 from .system import resident_bytes, return_freed_memory
 
 SLACK = 2**26
-"""Each trim makes the next block fault its memory in again, so it waits for this much growth."""
+"""Each trim makes the next round fault its memory in again, so it waits for this much growth."""
 
 
 class Heap:
-    """glibc cannot fit an aligned tensor into the hole that its twin left, so the heap would grow with every layer."""
-
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self._is_used = device.type == "cpu"
         self._level: int | None = None
 
     def check(self) -> None:
-        """Call once for each block."""
-        if self._level is None:
+        """Call once in each round of such a loop."""
+        if self._is_used and self._level is None:
             self._level = resident_bytes()
-        elif resident_bytes() > self._level + SLACK:
+        elif self._level is not None and resident_bytes() > self._level + SLACK:
             return_freed_memory()
             self._level = None

@@ -68,7 +68,9 @@ def real(index, folder):
     if where == "sim":
         import simdevice
 
-        simdevice.configure(memory_bytes=(budget or AMPLE) * 10**6, flops_per_second=165e12, memory_bytes_per_second=1008e9)
+        simdevice.configure(
+            memory_bytes=(budget or AMPLE) * 10**6, flops_per_second=165e12, memory_bytes_per_second=1008e9
+        )
     net = models.load(folder, CONFIGS[name](), lora)
     optimizer = lambda _: torch.optim.AdamW([dict(params=[p for p in net.parameters() if p.requires_grad], ns_steps=1)])  # noqa: E731
     module = Task(net, list(torch.randint(4000, (3 * accumulate, size, LENGTH))), optimizer)

@@ -34,7 +34,7 @@ ROWS = {
     "8bit": ("device", "bf16-mixed", "8bit", 1, "load_weights"),
     "lean": ("device", "bf16-mixed", "lean", 1, "load_weights"),
 }
-SHAPE = 1024, 8, 32
+SHAPE = 2048, 8, 24
 LIMIT = 1.15
 
 
