@@ -47,5 +47,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _changed_settings(arguments: argparse.Namespace) -> dict[str, str] | None:
     """What a settings file changes of those that decide the results."""
-    plain, filed = (vars(resolve_config(arguments.preset, source, {})) for source in ({}, arguments.config))
+    plain = vars(resolve_config(arguments.preset, {}, {}))
+    filed = vars(resolve_config(arguments.preset, arguments.config, {}))
     return {name: filed[name] for name in LOSSY if filed[name] != plain[name]} or None
