@@ -160,6 +160,20 @@ def data_of(tensor: Tensor) -> Tensor:
     return tensor.store.data if isinstance(tensor, Packed) else tensor
 
 
+def as_stored(tensor: Tensor) -> Tensor:
+    """A plain tensor over the same memory, in the narrower dtype, if that is all its packing is. Call as host."""
+    if not isinstance(tensor, Packed) or tensor.store.codec.dtype is None:
+        return tensor
+    values = tensor.store.data.view(tensor.store.codec.dtype)
+    return values.as_strided(tensor.shape, tensor.stride(), values.storage_offset() + tensor.storage_offset())
+
+
+def note_write(tensor: Tensor | None) -> None:
+    """Its memory was written directly, or by another rank."""
+    if isinstance(tensor, Packed):
+        tensor.store.note_write()
+
+
 def is_shared(tensor: Tensor) -> bool:
     """Whether other ranks have its memory too. Call as host."""
     data = data_of(tensor)

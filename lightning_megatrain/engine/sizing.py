@@ -49,7 +49,7 @@ def fixed_bytes(module: nn.Module) -> int:
 def host_size(module: nn.Module, formats: Formats, *, mirrors: bool, gradients: str | None, state: int = 0) -> HostSize:
     """``gradients`` is None outside training, "keep", "fold", "land" or "cover".
 
-    For the last two, see Note [Landing in the mirror] and Note [Mirrors under gradients].
+    For the last two, see Note [Landing in the mirror], Note [Mirrors under gradients] and Note [Rounded means].
     """
     owners = Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
     weights = copies = buffers = 0
@@ -61,7 +61,8 @@ def host_size(module: nn.Module, formats: Formats, *, mirrors: bool, gradients: 
         if parameter.requires_grad and gradients and not (gradients == "fold" and is_whole):
             lands = gradients == "land" and mirrored and is_whole
             covers = gradients == "cover" and mirrored and not codec
-            buffers += size // 2 if covers or (lands and codec) else 0 if lands else size
+            rounds = gradients == "cover" and mirrors and is_whole and parameter.dtype is torch.float32
+            buffers += size // 2 if covers or (codec and (lands or rounds)) else 0 if lands else size
     largest = max((parameter.nbytes for parameter, _ in streamed(module, False)), default=0)
     return HostSize(weights, copies, buffers, state, passing=largest)
 

@@ -19,7 +19,7 @@ from ..memory.workers import Workers
 from .bundles import Bundles
 from .gradient import GradientPolicy
 from .modes import as_host
-from .packed import Packed, memory_of
+from .packed import Packed, data_of, memory_of
 from .source import Source
 from .weight import Weight
 
@@ -118,6 +118,7 @@ class Weights:
                     weight.await_update()
                 else:
                     self.await_memory(memory_of(tensor))
+                    self.await_memory(data_of(tensor).untyped_storage())  # See Note [Rounded means].
 
     def source_of(self, tensor: Tensor, storage: torch.UntypedStorage) -> Source | None:
         """What a device tensor is a view of, if that is a copy which still equals its weight."""

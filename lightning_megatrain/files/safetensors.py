@@ -129,9 +129,8 @@ def write(entries: Mapping[str, Entry], path: Path, shard_size: int) -> None:
         _remove(path / name for name in files.keys() - _shards_in(path))
         raise
     _remove(path / name for name in [_SINGLE, *before - files.keys()])
-    _remove(
-        each for each in path.glob("model-?????-of-?????-????????" + _SUFFIX) if each.name not in files
-    )  # After a kill.
+    left_by_a_kill = path.glob("model-?????-of-?????-????????" + _SUFFIX)
+    _remove(each for each in left_by_a_kill if each.name not in files)
 
 
 def is_file_name(path: Path) -> bool:

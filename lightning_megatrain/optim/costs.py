@@ -82,7 +82,8 @@ def _works(weight: Trainable, loop: Loop) -> tuple[Work, Work]:
     is_mirrored = weight.packed is None and weight.travels != weight.native
     writing = 2 * (weight.packed or weight.native) + weight.travels * is_mirrored
     writing += weight.native * (is_mirrored and loop.on_ranks and not (folds or sums))  # The mirror's own pass.
-    travels = weight.native if loop.on_ranks else weight.travels
+    is_rounded = weight.packed is not None and not (folds or sums)  # See Note [Rounded means].
+    travels = weight.native if loop.on_ranks and not is_rounded else weight.travels
     kept = weight.native if sums else travels
     if weight.matrices is None:
         each = Work(down=travels, host=travels + 2 * (state if folds else kept * sums))

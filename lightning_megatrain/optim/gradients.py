@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..engine.engine import Engine
 from ..engine.gradient import Gradient
+from ..engine.packed import as_stored
 from ..engine.weight import Weight
 from ..memory import pages
 from ..memory.formats import FORMATS, as_array, kernel, widen
@@ -54,9 +55,8 @@ def collect(engine: Engine, parameters: Iterable[Tensor]) -> list[Collected]:
         weight = engine.weight_of(parameter)
         tensor = weight.gradient.collect() if weight else parameter.grad
         if tensor is not None:
-            found.append(
-                Collected(parameter, tensor, weight.gradient if weight and weight.gradient.is_hidden else None)
-            )
+            hidden = weight.gradient if weight and weight.gradient.is_hidden else None
+            found.append(Collected(parameter, as_stored(tensor), hidden))
     return found
 
 

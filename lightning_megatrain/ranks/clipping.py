@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..engine.engine import Engine
-from ..engine.packed import is_shared
+from ..engine.packed import as_stored, is_shared, note_write
 from ..memory.layout import flat
 from ..memory.workers import pieces
 from ..optim import gradients
@@ -44,7 +44,7 @@ class Clipping:
         squares = np.zeros((2, len(entries)))  # A maximum would lose NaN, so a second row marks it.
         for position, entry in enumerate(entries):
             if entry.is_ours and (gradient := entry.parameter.grad) is not None:
-                values = gradient.coalesce().values() if gradient.is_sparse else gradient
+                values = gradient.coalesce().values() if gradient.is_sparse else as_stored(gradient)
                 square = gradients.squared_norm(self._engine, gradients.Collected(entry.parameter, values, None))
                 squares[:, position] = (0, 1) if math.isnan(square) else (square, 0)
         squares, are_nan = self._team.maximum("measures gradients", squares)
@@ -56,7 +56,8 @@ class Clipping:
             if (gradient := entry.parameter.grad) is not None and not is_shared(gradient):
                 change(gradient.detach())
             elif gradient is not None and entry.is_ours:
-                parts += (flat(gradient)[piece] for piece in pieces(gradient.numel()))
+                parts += (flat(as_stored(gradient))[piece] for piece in pieces(gradient.numel()))
+            note_write(gradient)
 
         def task(part: Tensor) -> None:
             change(part)

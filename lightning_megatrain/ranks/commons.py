@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..engine.engine import Engine
 from ..engine.modes import as_host
-from ..engine.packed import data_of, is_shared
+from ..engine.packed import Packed, data_of, is_shared
 from ..memory.arena import Purpose
 from ..memory.layout import holders
 from ..memory.shared import SharedMemory
@@ -47,10 +47,19 @@ class Commons:
         if held := {tensor.untyped_storage() for tensor in tensors if holders(tensor) > 1}:
             for alias in self.classes.tensors:
                 if is_shared(alias) and data_of(alias).untyped_storage() in held:
-                    alias.data = alias.data.clone()
+                    give_own_memory(alias)
 
     def close(self) -> None:
         """After the engine has closed."""
         if self._watcher is not None:
             self.classes.close()
         self._memory.close()
+
+
+def give_own_memory(tensor: Tensor) -> None:
+    """Call as host. A packed tensor unpacks from now on, where a write does not fit."""
+    if isinstance(tensor, Packed):
+        with torch.inference_mode(False):
+            tensor.store.data, tensor.store.may_round = tensor.store.data.clone(), False
+    else:
+        tensor.data = tensor.data.clone()

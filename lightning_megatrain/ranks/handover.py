@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from ..engine.packed import Packed
+from ..engine.packed import note_write
 from .jobs import Jobs
 from .roster import Entry
 from .team import Team
@@ -36,8 +36,7 @@ class Handover:
         for entry, (is_running, has_mirror) in zip(entries, self._team.maximum("has updated", facts), strict=True):
             if entry.is_ours:
                 continue
-            if isinstance(entry.parameter, Packed):
-                entry.parameter.store.note_write()
+            note_write(entry.parameter)
             if (weight := entry.weight) is not None:
                 weight.after_update(bool(has_mirror) and weight.shared_mirror is not None)
                 if is_running:

@@ -1,4 +1,10 @@
-"""The reduced gradients. Each lands once, from its owner's device, in shared memory that is ``.grad`` on every rank."""
+"""The reduced gradients. Each lands once, from its owner's device, in shared memory that is ``.grad`` on every rank.
+
+Note [Rounded means]
+Under mixed precision, one rank keeps 16 bits of a packed weight's gradient, and four bytes for a mean would add a third
+to the RAM of ``8bit``. So where each backward is followed by an update, such a mean is summed in fp32 and then rounded
+to bf16, and ``.grad`` is a packed tensor over that. A mean that has once been added to another is not rounded again.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,11 +15,12 @@ from torch import Tensor
 
 from ..engine.engine import Engine
 from ..engine.modes import as_host
-from ..engine.packed import is_shared
+from ..engine.packed import Packed, as_stored, is_shared, note_write
 from ..memory.arena import Purpose
 from ..memory.formats import accumulate
 from ..memory.layout import blank_like, same_layout, shaped_like
-from .commons import Commons
+from ..memory.store import Store
+from .commons import Commons, give_own_memory
 from .mirrors import Mirrors
 from .roster import Entry, Roster
 from .team import Team
@@ -25,17 +32,29 @@ class Means:
     def __init__(self, team: Team, engine: Engine, roster: Roster, commons: Commons) -> None:
         self._team, self._engine, self._roster, self._commons = team, engine, roster, commons
         self.mirrors: Mirrors | None = None
+        self.may_round = False
+        """See Note [Rounded means]."""
+        self._summed: set[Entry] = set()
         self._delivered: dict[Entry, None] = {}
         self._held_hooks: list[tuple[dict[Any, Any], Any, Any]] = []
 
     def reserve(self, entries: Sequence[Entry]) -> None:
         """Give them buffers, which take no RAM until a gradient lands."""
-        lacking = {f"the gradient of {entry.name!r}": entry for entry in entries if not _has_buffer(entry)}
+        lacking = {f"the gradient of {entry.name!r}": entry for entry in entries if not self._has_buffer(entry)}
         if lacking:
-            sizes = {name: entry.parameter.nbytes for name, entry in lacking.items()}
+            sizes = {name: entry.parameter.numel() * self._dtype(entry).itemsize for name, entry in lacking.items()}
             memory = self._commons.allocate(sizes if self._team.is_leader else {}, Purpose.TRANSFERS)
             for name, entry in lacking.items():
-                entry.buffer = shaped_like(memory[name], blank_like(entry.parameter), entry.parameter.dtype)
+                entry.buffer = shaped_like(memory[name], blank_like(entry.parameter), self._dtype(entry))
+
+    def _dtype(self, entry: Entry) -> torch.dtype:
+        parameter, may_round = entry.parameter, self.may_round and entry not in self._summed
+        is_rounded = may_round and isinstance(parameter, Packed) and parameter.dtype is torch.float32
+        return torch.bfloat16 if is_rounded else parameter.dtype
+
+    def _has_buffer(self, entry: Entry) -> bool:
+        buffer = entry.buffer
+        return buffer is not None and buffer.dtype is self._dtype(entry) and same_layout(buffer, entry.parameter)
 
     def begin(self) -> None:
         self._delivered.clear()
@@ -50,15 +69,18 @@ class Means:
     def make_private(self, entry: Entry) -> None:
         """This rank alone is about to add to ``.grad``."""
         if (shown := entry.parameter.grad) is not None and is_shared(shown):
-            shown.data = shown.data.clone()
+            give_own_memory(shown)
 
     def show_in(self, entry: Entry, earlier: Tensor | None) -> None:
         """Make an earlier ``.grad``, which user code may hold, the object that shows the buffer."""
-        if earlier is not None and earlier.layout is torch.strided and not earlier.requires_grad and _is_shown(entry):
+        if earlier is None or isinstance(earlier, Packed) or isinstance(entry.parameter.grad, Packed):
+            return
+        if earlier.layout is torch.strided and not earlier.requires_grad and _is_shown(entry):
             earlier.data = entry.parameter.grad.data  # type: ignore[union-attr]
             entry.parameter.grad = self._commons.classes.disguise(earlier)
 
     def deliver(self, entries: Sequence[Entry], results: Mapping[Entry, Tensor]) -> None:
+        self._summed.update(entry for entry in entries if entry.parameter.grad is not None)
         self.reserve([entry for entry in entries if not entry.is_replicated])
         for entry in entries:
             parameter, shown = entry.parameter, entry.parameter.grad
@@ -71,10 +93,10 @@ class Means:
             if entry.is_ours:
                 self._land(entry, entry.buffer, results[entry])
             if not _is_shown(entry):
-                parameter.grad = self._commons.classes.disguise(entry.buffer.data)
-        if (
-            self._engine.weights is not None
-        ):  # A small mean that waited for others would keep its whole flight's memory.
+                parameter.grad = self._commons.classes.disguise(_shown_as(entry.buffer, parameter.dtype))
+            note_write(shown)
+        # A small mean that waited for others would keep its whole flight's memory.
+        if self._engine.weights is not None:
             self._engine.weights.parcels.flush()
 
     def _land(self, entry: Entry, buffer: Tensor, mean: Tensor) -> None:
@@ -82,12 +104,14 @@ class Means:
         if weight is not None:
             weight.await_update()
         if shown is not None and not _is_shown(entry):
-            buffer.copy_(shown.to_dense())
+            if weight is not None:
+                weight.gradient.await_downloads()
+            buffer.copy_(as_stored(shown).to_dense())
         if weight is None:
             accumulate(self._engine.workers, buffer, mean, add=shown is not None)
         else:
             weight.weights.link.retire(keep=self._engine.window)
-            weight.gradient.download(mean, buffer, add=shown is not None)
+            weight.gradient.download(mean.to(buffer.dtype), buffer, add=shown is not None)
 
     def finish(self, sparse: Mapping[int, Tensor]) -> None:
         """Wait until every rank's are in place. Sparse gradients are summed on the hosts, and each rank keeps one."""
@@ -135,16 +159,26 @@ class Means:
             for hook in hooks:
                 hook(entry.parameter)
 
+    def close(self) -> None:
+        """Leave no packed ``.grad`` behind, as one rank leaves none that lies in 16 bits."""
+        with as_host():
+            for entry in self._roster:
+                if isinstance(entry.parameter.grad, Packed):
+                    entry.parameter.grad = None
+
 
 def _nothing(_: Tensor) -> None:
     pass
 
 
-def _has_buffer(entry: Entry) -> bool:
-    buffer, parameter = entry.buffer, entry.parameter
-    return buffer is not None and buffer.dtype is parameter.dtype and same_layout(buffer, parameter)
+def _shown_as(buffer: Tensor, dtype: torch.dtype) -> Tensor:
+    if buffer.dtype is dtype:
+        return buffer.data
+    store = Store.over(buffer)
+    store.may_round = True
+    return Packed.over(store, blank_like(buffer).to(dtype))
 
 
 def _is_shown(entry: Entry) -> bool:
-    shown = entry.parameter.grad
-    return entry.buffer is not None and shown is not None and is_shared(shown) and shown.is_set_to(entry.buffer)
+    shown, buffer = entry.parameter.grad, entry.buffer
+    return buffer is not None and shown is not None and is_shared(shown) and as_stored(shown).is_set_to(buffer)

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..engine.engine import Engine
 from ..engine.modes import as_host, off_tape
 from ..engine.net import retried
+from ..engine.packed import as_stored
 from ..engine.weight import Weight
 from ..memory.codecs import Codec
 from . import rounds
@@ -95,7 +96,7 @@ class Reducer:
         indices = np.flatnonzero(self._team.maximum("reduces gradients", flags, world=True))
         if not len(indices):
             return
-        strays = {}
+        strays, self._means.may_round = {}, False
         for entry in (self._roster.entries[index] for index in indices):
             self._means.make_private(entry)
             strays[entry], entry.parameter.grad = entry.parameter.grad, None
@@ -104,7 +105,7 @@ class Reducer:
             self._begin(ask_autograd=False)
             self._expected[indices] = True
             for entry, gradient in strays.items():
-                self._take(entry, gradient)
+                self._take(entry, gradient if gradient is None else as_stored(gradient))
             self._end()
             for entry, gradient in strays.items():
                 self._means.show_in(entry, gradient)

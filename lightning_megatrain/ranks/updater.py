@@ -79,6 +79,7 @@ class SplitUpdater(Updater):
         with as_host():
             self._parameters.renew(self._roster.entries)
             if mirrors is not None:
+                self._means.may_round = under_gradients
                 self._means.mirrors = Mirrors(self._team, self._engine, self._roster, self.commons, self._jobs, mirrors)
                 self._means.mirrors.assign(self._roster.entries, self._means.reserve if under_gradients else None)
             for optimizer in self._taken:
@@ -148,9 +149,8 @@ class SplitUpdater(Updater):
 
     @contextlib.contextmanager
     def backward(self, loss: Tensor, accumulation: Accumulation) -> Iterator[None]:
-        accumulation = replace(
-            accumulation, is_unwatched=False
-        )  # No update starts before every rank has ended its backward.
+        # No update starts before every rank has ended its backward.
+        accumulation = replace(accumulation, is_unwatched=False)
         # A collective with a backward of its own is a custom autograd function.
         now = self._team.others_collectives(), self._engine.custom_functions
         self._reducer.may_communicate = all(map(operator.ne, now, self._before_forward))
@@ -245,5 +245,5 @@ class SplitUpdater(Updater):
         """Loading has done that."""
 
     def close(self) -> None:
-        with contextlib.closing(self._reducer):
+        with contextlib.closing(self._reducer), contextlib.closing(self._means):
             super().close()

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..engine.modes import as_host
 from ..engine.nested import map_tensors
 from ..engine.ops import facts_of
-from ..engine.packed import Packed, data_of, is_shared
+from ..engine.packed import Packed, data_of, is_shared, note_write
 from ..engine.tape import Unobtrusive
 from .team import Team
 
@@ -44,8 +44,7 @@ class WriteOnce(Unobtrusive):
                 result = op(*args, **kwargs)
             self._team.meet(doing)
             for tensor in shared:
-                if isinstance(tensor, Packed):
-                    tensor.store.note_write()
+                note_write(tensor)
             return result
 
 

@@ -375,10 +375,20 @@ _LOSSY_RUNS = itertools.product([(1, 2), (1, 4), (2, 2)], LOSSY, [1, 2])
 @pytest.mark.sampled
 @on_ranks
 def test_lossy_presets_match_one_rank_on_the_same_global_batch(world, name, accumulate, where):
-    settings, tolerance = LOSSY[name]
+    assert_like_one_rank(*LOSSY[name], accumulate, where)
+
+
+@pytest.mark.streaming
+@pytest.mark.parametrize("world", [pytest.param((1, 2), marks=pytest.mark.thorough), (2, 2)])
+@on_ranks
+def test_8bit_matches_one_rank_in_mixed_precision(world, where="device"):
+    assert_like_one_rank(dict(preset="8bit"), 0.05, 1, where, precision="bf16-mixed")
+
+
+def assert_like_one_rank(settings, tolerance, accumulate, where, **options):
     optimizer = functools.partial(torch.optim.AdamW, lr=3e-3, eps=1e-4)
     build = functools.partial(Tied, optimizer, samples=48 * accumulate, plain=True)
-    options = dict(gradient_clip_val=0.5, accumulate_grad_batches=accumulate)
+    options |= dict(gradient_clip_val=0.5, accumulate_grad_batches=accumulate)
     ours = train(lambda: build(batch_size=8 // dist.get_world_size()), True, where, settings, **options)
     assert_alike_on_all_ranks(ours.module)
     losses = torch.stack(ours.module.notes)
