@@ -14,10 +14,10 @@ demo: $(VENV)/installed
 	$(VENV)/bin/python examples/finetune_smollm2.py $(ARGS)
 
 test: $(VENV)/installed
-	$(VENV)/bin/python -m pytest -n 2 $(ARGS)
+	$(VENV)/bin/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 test-oldest: $(OLDEST)/installed
-	$(OLDEST)/bin/python -m pytest -n 2 --device cpu $(ARGS)
+	$(OLDEST)/bin/python -m pytest -n 2 --dist loadgroup --device cpu $(ARGS)
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .

@@ -37,17 +37,21 @@ def pytest_ignore_collect(collection_path, config):
 
 def beyond_a_sample(cases):
     """The cases that are left once each value of each parameter has been in one, about equally often."""
+    (most,) = cases[0].get_closest_marker("sampled").args or [len(cases)]
     left = {case: [(name, id(value)) for name, value in case.callspec.params.items()] for case in cases}
     uses = {value: 0 for values in left.values() for value in values}
-    while not all(uses.values()):
+    while not all(uses.values()) and len(cases) - len(left) < most:
         useful = [case for case, values in left.items() if not all(map(uses.get, values))]
         for value in left.pop(min(useful, key=lambda case: sum(map(uses.get, left[case])))):
             uses[value] += 1
     return left
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        # One worker starts the crews, and each module's fixtures are made once.
+        item.add_marker(pytest.mark.xdist_group("ranks" if item.path.parent.name == "ranks" else item.path.stem))
         if item.path.parent.name in ("engine", "unchanged"):
             item.add_marker("latest_host")
     absent = {"sim": [], "cuda": ["simulated"], "cpu": ["simulated", "streaming"]}[config.getoption("--device")]

@@ -75,9 +75,8 @@ class Script:
         return eval, (self._source,)
 
 
-@pytest.mark.parametrize(
-    "fault", [pytest.param(name, marks=[pytest.mark.thorough] * (name != "dies")) for name in FAULTS]
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("fault", FAULTS)
 def test_one_ranks_failure_ends_the_others(fault, monkeypatch):
     monkeypatch.setattr(processes, "_GRACE_SECONDS", 0.1)
     before, (action, message) = set(multiprocessing.active_children()), FAULTS[fault]

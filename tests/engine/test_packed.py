@@ -395,6 +395,7 @@ def test_float16_parameters_are_refused(where):
 
 
 @pytest.mark.parametrize("wrap", [lambda layer: torch.compile(layer, backend="aot_eager"), torch.jit.script])
+@pytest.mark.sampled
 def test_compiled_and_scripted_blocks(wrap, where):
     def build():
         return Task(nn.Sequential(*map(wrap, stack(dropout=0.0))))

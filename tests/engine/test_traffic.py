@@ -152,6 +152,7 @@ def test_device_memory_is_enforced():
     ],
     ids=str,
 )
+@pytest.mark.sampled(2)
 def test_packed_bytes_cross_the_link(settings, up, down):
     module = build()
     counters = measure(True, module, settings, gradient_clip_val=1.0)
@@ -161,6 +162,7 @@ def test_packed_bytes_cross_the_link(settings, up, down):
 
 
 @pytest.mark.parametrize("preset", ["muon", "lean"])
+@pytest.mark.sampled(1)
 def test_muons_transfers_hide_behind_its_products(preset):
     import simdevice
 
@@ -171,7 +173,8 @@ def test_muons_transfers_hide_behind_its_products(preset):
     assert counters.elapsed_seconds - counters.compute_seconds < 0.6 * (serial - counters.compute_seconds)
 
 
-@pytest.mark.parametrize("preset", ["8bit", "muon", "lean"])
+@pytest.mark.parametrize("preset", ["lean", "8bit", "muon"])
+@pytest.mark.sampled(1)
 def test_depth_does_not_raise_the_device_peak_of_a_preset(preset):
     def peak(depth):
         trainer = make_trainer(True, settings=dict(preset=preset), precision="bf16-mixed")

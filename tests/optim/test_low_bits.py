@@ -220,7 +220,7 @@ def test_a_packed_base_trains_as_its_rounded_values_do(name, frozen, precision, 
 
 
 @pytest.mark.parametrize("seed", range(16))
-@pytest.mark.sampled
+@pytest.mark.sampled(8)
 def test_the_settings_combine_freely(seed, anywhere):
     choose = random.Random(seed).choice
     settings = dict(

@@ -25,7 +25,7 @@ def builder(name, training, **options):
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 @pytest.mark.parametrize("name", CORE)
-@pytest.mark.sampled
+@pytest.mark.sampled(4)
 def test_adamw_with_accumulation_and_clipping(name, precision, training):
     options = dict(precision=precision, accumulate_grad_batches=2, gradient_clip_val=0.5)
     if precision == "32-true":
@@ -53,7 +53,7 @@ def test_adamw_with_clipping_changes_no_bit(name, precision):
 @pytest.mark.simulated
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 @pytest.mark.parametrize("name", CORE)
-@pytest.mark.sampled
+@pytest.mark.sampled(4)
 def test_streaming_changes_no_bit_of_a_gradient(name, precision):
     both_ways(builder(name, True, optimizer=sgd), precision=precision, tolerance=EXACT)
 

@@ -100,6 +100,7 @@ def test_what_only_rank_0_could_compute_is_refused():
 @pytest.mark.parametrize(
     "settings", [{}, dict(preset="lean"), dict(frozen_weights="int4", host_memory="60MB", disk=True)]
 )
+@pytest.mark.sampled
 @on_ranks
 def test_loaded_and_packed_weights_are_shared(settings, where, tmp_path):
     from lightning_megatrain.engine.packed import is_shared
@@ -154,7 +155,7 @@ def train_part(where, preset, folder, start, stop):
 
 
 @pytest.mark.parametrize("preset", ["exact", "lean"])
-@pytest.mark.sampled
+@pytest.mark.sampled(1)
 def test_a_checkpoint_does_not_depend_on_the_world(preset, where, tmp_path):
     def load(name):
         checkpoint = torch.load(tmp_path / f"{name}.ckpt", weights_only=False)
@@ -173,6 +174,7 @@ def test_a_checkpoint_does_not_depend_on_the_world(preset, where, tmp_path):
             assert_same(load(name)[0], load("2")[0], dict(rtol=2**-6, atol=2e-3))
 
 
+@pytest.mark.sampled(1)
 @on_ranks
 def test_every_entry_point(where):
     run = test_trainer.every_entry_point
@@ -229,6 +231,7 @@ def test_a_slow_teardown_is_no_failure(where="device"):
         like_ddp(Task, where)
 
 
+@pytest.mark.sampled(1)
 @on_ranks
 def test_mistakes_are_named_on_every_rank(where):
     message = refusal(WritesOnRank0, where)
@@ -262,6 +265,7 @@ def fail(how, moment, folder):
     "world, how, moment",
     [((1, 2), "killed", "backward"), ((2, 2), "raises", "backward"), ((2, 2), "killed", "on_before_optimizer_step")],
 )
+@pytest.mark.sampled(2)
 def test_when_a_rank_fails_the_others_stop(world, how, moment, tmp_path):
     before, ranks = set(os.listdir("/dev/shm")), crew.Crew(*world, "cpu")
     try:

@@ -51,6 +51,7 @@ class Watches(Task):
     ],
     ids=["packed", "exact", "fp32", "accumulating", "accumulating later"],
 )
+@pytest.mark.sampled(2)
 @on_ranks
 def test_only_a_packed_weights_single_mean_is_rounded(settings, options, sizes, where="device"):
     plain, ours = (on_all(Watches, where, streamed, settings, **options).module for streamed in (False, True))

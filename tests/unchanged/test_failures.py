@@ -83,12 +83,14 @@ def test_a_failed_step_leaves_the_last_whole_one(phase, fault, error, precision,
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize("precision", [pytest.param("32-true", marks=pytest.mark.thorough), "bf16-mixed"])
-def test_running_out_of_memory_at_any_point_is_clean(precision):
+@pytest.mark.parametrize("precision", ["bf16-mixed", "32-true"])
+@pytest.mark.parametrize("least", [80, 90, 100])
+@pytest.mark.sampled(1)
+def test_running_out_of_memory_at_any_point_is_clean(least, precision):
     import simdevice
 
     expected, base, outcomes = after(2, "device", precision=precision), harness.allocated(), set()
-    for kibibytes in range(80, 330, 10):
+    for kibibytes in range(least, 350, 30):
         harness.cap_device(kibibytes * 1024 + base * 3 / 97)  # The margin is also 3% of what other tests left.
         torch.manual_seed(0)
         module = FailsOnTheThirdStep()

@@ -100,6 +100,7 @@ def random_task(seed):
 
 @pytest.mark.streaming
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 6])
+@pytest.mark.sampled(2)
 def test_a_random_placement_changes_no_bit(seed, monkeypatch):
     def place(workload, *_, **__):
         modes = tuple(rng.choice(block.modes) for block in workload.blocks)
@@ -115,7 +116,7 @@ def test_a_random_placement_changes_no_bit(seed, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.sampled
+@pytest.mark.sampled(16)
 def test_a_random_tree_matches_plain_lightning(seed, where):
     build = functools.partial(random_task, seed)
     rng = random.Random(-seed - 1)

@@ -91,6 +91,7 @@ def test_any_optimizer(name, where):
     ids=["short last window", "scheduler", "by value", "limit not reached"],
 )
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.sampled
 def test_accumulation_and_clipping(options, precision, where):
     tolerance = {} if precision == "32-true" else dict(tolerance=TO_16_BIT_ROUNDING)
     both_ways(Task, where, precision=precision, **options, **tolerance)
@@ -270,6 +271,7 @@ class UsesWorkers(Task):
 @pytest.mark.filterwarnings("ignore:.*returned `None`", "ignore:This DataLoader will create")
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled
 def test_matches_plain_lightning(name, precision, where):
     tolerance = {} if precision == "32-true" else dict(tolerance=TO_16_BIT_ROUNDING)
     both_ways(CASES[name], where, precision=precision, **tolerance)
@@ -340,6 +342,7 @@ def callback_options(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", CALLBACKS)
+@pytest.mark.sampled
 def test_callbacks(name, where, tmp_path):
     both_ways(with_example, where, **callback_options(name, tmp_path))
 
