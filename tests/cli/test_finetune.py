@@ -254,7 +254,7 @@ def test_a_model_that_does_not_fit_names_the_preset_that_would(finetune, tmp_pat
 
 @pytest.mark.thorough
 def test_two_devices_train_as_one_with_twice_the_batch(finetune, tmp_path):
-    plain = tiny_models.save(tmp_path / "plain")
+    plain = tiny_models.save(tmp_path / "plain", attention_dropout=0.0)  # Each rank would draw its own masks.
     finetune("--model", plain, "--batch-size", "4", output="one")
     (script := tmp_path / "megatrain").write_text(
         "import sys\nfrom lightning_megatrain.cli.main import main\nsys.exit(main())"

@@ -60,8 +60,12 @@ def test_any_optimizer(name, where):
 
 @pytest.mark.parametrize("name", cases(test_trainer.CALLBACKS))
 @pytest.mark.sampled
-@on_ranks
 def test_callbacks(name, where, tmp_path):
     if (name, where) == ("ModelPruning", "cpu"):
         pytest.skip("on CPU, plain Lightning's `p.data = original` makes the original train along")
-    compare(name, test_trainer.with_example, where, **test_trainer.callback_options(name, tmp_path))
+    compare_callback(name=name, where=where, folder=tmp_path)
+
+
+@on_ranks
+def compare_callback(name, where, folder):
+    compare(name, test_trainer.with_example, where, **test_trainer.callback_options(name, folder))
