@@ -11,10 +11,18 @@ ROOMY = dict(gpu="4090", host_memory="4TB")
 SMALL = dict(hidden_size=256, intermediate_size=512, num_hidden_layers=3, num_attention_heads=4, vocab_size=2000)
 
 
-def test_ram_grows_by_the_measured_bytes_for_each_parameter():
-    small, large = (plan(T.LlamaConfig(num_hidden_layers=depth), batch_size=1, length=8, **ROOMY) for depth in (4, 8))
+@pytest.mark.parametrize(
+    "gpus, sizes",
+    [
+        (1, {"exact": 14.08, "muon": 10.09, "8bit": 6.19, "lean": 2.8}),
+        (4, {"exact": 16.1, "8bit": 6.2, "lean": 2.79}),
+    ],
+)
+def test_ram_grows_by_the_measured_bytes_for_each_parameter(gpus, sizes):
+    job = dict(batch_size=1, length=8, gpus=gpus, **ROOMY)
+    small, large = (plan(T.LlamaConfig(num_hidden_layers=depth), **job) for depth in (4, 8))
     added = large.parameters - small.parameters
-    for preset, measured in dict(exact=14.08, muon=10.09, lean=2.8, **{"8bit": 6.19}).items():
+    for preset, measured in sizes.items():
         assert (large.presets[preset].host_bytes - small.presets[preset].host_bytes) / added == pytest.approx(
             measured, rel=0.06
         )
