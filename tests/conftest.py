@@ -36,7 +36,7 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def beyond_a_sample(cases):
-    """The cases that are left once each value of each parameter has been in one, about equally often."""
+    """The cases left once each value of each parameter has been in one, about equally often, or ``most`` are taken."""
     (most,) = cases[0].get_closest_marker("sampled").args or [len(cases)]
     left = {case: [(name, id(value)) for name, value in case.callspec.params.items()] for case in cases}
     uses = {value: 0 for values in left.values() for value in values}

@@ -187,8 +187,9 @@ def test_no_race_with_every_wait(name, expected):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("path, name, definition, wait", list(wait_sites()))
 def test_a_race_shows_without_the_wait(path, name, definition, wait, expected):
+    likeliest = HIDDEN_UPDATES if path.name == "schedule.py" else {}  # The first race ends the test.
     with without(path, name, definition, wait), pytest.raises((AssertionError, RuntimeError)) as caught:
-        for scenario in HIDDEN_UPDATES | SCENARIOS if path.name == "schedule.py" else SCENARIOS:
+        for scenario in likeliest | SCENARIOS:
             check(scenario, expected)
     assert caught.type is AssertionError or "sim race" in str(caught.value)
     del caught

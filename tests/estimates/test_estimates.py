@@ -15,7 +15,7 @@ SMALL = dict(hidden_size=256, intermediate_size=512, num_hidden_layers=3, num_at
     "gpus, sizes",
     [
         (1, {"exact": 14.08, "muon": 10.09, "8bit": 6.19, "lean": 2.8}),
-        (4, {"exact": 16.1, "8bit": 6.2, "lean": 2.79}),
+        (4, {"exact": 16.1, "muon": 12.32, "8bit": 6.2, "lean": 2.79}),
     ],
 )
 def test_ram_grows_by_the_measured_bytes_for_each_parameter(gpus, sizes):
