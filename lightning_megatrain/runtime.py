@@ -118,7 +118,12 @@ class Runtime:
         parts = self.weights, self._prefetcher, self._frames, self.governor
         self.router = Router(*parts, self, overrides_for(device), writing)
         self._guard = Guard(
-            self.weights, self.router.ties, self.router.indices, self.router.prepare, self.governor.give_way
+            self.weights,
+            self.router.ties,
+            self.router.indices,
+            self._frames.lent_input,
+            self.router.prepare,
+            self.governor.give_way,
         )
         self._compiler = Compiler(device, self._budgets.blocks if config.compile else (), self.streams)
         self.adoption = Adoption(module, self.router)
@@ -229,16 +234,14 @@ class Runtime:
                 recorder.products = governor.products(block)
                 with (
                     self._bound(block, recorder, is_outermost and not opaque and mode == wanted == "keep"),
-                    frames.watching(block, recorder, mode, self._guard.aside()),
+                    frames.watching(block, recorder, mode, arguments, self._guard.aside()),
                     self._around(block, opaque, mirrored),
                 ):
                     yield forward, outputs
                 if may_compile and not opaque:
                     self._compiler.learn(block, recorder)
                 with as_host(), governor.closing(recorder if is_outermost and mode != "keep" else None, arguments):
-                    frames.close(block, recorder, mode, arguments, outputs, governor.has_ram)
-                for stash in recorder.staying:
-                    governor.keep(stash)
+                    frames.close(block, recorder, mode, arguments, outputs, governor)
                 if recorder.is_bare:
                     with as_host():
                         governor.keep(BareRun(frames, recorder.frame, outputs, first_node))
@@ -249,6 +252,7 @@ class Runtime:
     def _planned(self, block: Block, arguments: Sequence[Any]) -> Iterator[str]:
         """Gives what the plan wants for the block's activations."""
         frames, governor = self._frames, self.governor
+        frames.lent_input.end()
         if not self.streams or frames.running is not None or in_backward() or under_transform():
             yield self._plan.activations
             return
@@ -319,6 +323,8 @@ class Runtime:
 
     def _notice_function(self, function: type) -> None:
         self._custom_functions += not is_ours(function)
+        if self.router.is_training_thread:
+            self._frames.lent_input.end()
         if self._frames.running is not None:
             self._frames.running.functions.add(function)
 

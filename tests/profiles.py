@@ -76,7 +76,7 @@ _SIZES = {  # With the power of the scale that divides each.
     "tensors.logits._FEWEST_CLASSES": 1,
     "tensors.logits._FEWEST_ROWS": 1,
     "tensors.chunked_loss._LARGEST_CHUNK": 2,
-    "memory.link.LARGEST_RING": 2,
+    "memory.link._LARGEST_RING": 2,
     "memory.store._DEVICE_PIECE": 2,
     "kernels.newton_schulz._NARROWEST_PANEL": 1,
 }

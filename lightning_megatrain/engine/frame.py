@@ -6,9 +6,9 @@ import itertools
 import operator
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -40,12 +40,21 @@ from ..torch_internals import (
 from .audit import Auditor, replays_faithfully
 from .block import Block, Prefetcher
 from .eviction import Eviction, is_unshared, left_behind
+from .lent_input import LentInput
 from .stash import Borrowed, Stash, Stashes
 from .tape import Recordings, Replay, Tape
 from .weight import Reading, Source, Weights, modified_in_place
 
 _FRAMES_AHEAD = 32
 _facts = operator.attrgetter("facts")
+
+
+class Room(Protocol):
+    """The governor, as a frame that closes sees it."""
+
+    def has_ram(self, size: int) -> bool: ...
+
+    def keep(self, frame: Stash) -> None: ...
 
 
 class Saved:
@@ -204,8 +213,8 @@ class Recorder:
         self.products: Mapping[int, str] = {}
         """What the plan wants for some of the block's products, by their places. See Note [Spared products]."""
         self.replay: Replay | None = None
-        self.staying: list[Stash] = []
-        """What a recompute will read, and is still on the device."""
+        self.lent: tuple[Stash, Tensor] | None = None
+        """See Note [Lent inputs]."""
         self.offloaded = self.stashed = 0
         """Bytes. The second counts what a recompute will read, wherever that waits."""
 
@@ -226,6 +235,21 @@ class Recorder:
                 self._borrowed[storage] = Borrowed(self._borrowable[storage])
             return View(self._borrowed[storage], tensor)
         return self.stashes.view(tensor, storage)
+
+    def lend(self, arguments: Sequence[Any]) -> None:
+        """The first argument, if it fills its storage and has no stash yet."""
+        tensor = next(iter(arguments), None)
+        if type(tensor) is Tensor and tensor.requires_grad and self.can_move(tensor):
+            storage = tensor.untyped_storage()
+            is_own = not self.stashes.has(storage) and storage not in self._weights.copies
+            if is_own and tensor.nbytes == storage.nbytes() and tensor.is_contiguous():
+                self.lent = self.stashes.lend(storage, tensor.dtype), tensor
+
+    def keep_loan(self, bases: Container[Any]) -> None:
+        """End it, unless its stash is among those of what autograd has saved."""
+        if self.lent is not None and not (self.lent[0] in bases and self.lent[0].will_move):
+            self.lent[0].make_private()
+            self.lent = None
 
     def forget(self, storage: torch.UntypedStorage) -> None:
         self.stashes.forget(storage)
@@ -269,6 +293,7 @@ class Recorder:
             stash.offload(self._weights.policy.review_room)
 
     def offload_saved(self) -> None:
+        self.keep_loan(())
         with labelled("megatrain: offload"):
             for saved in [saved for saved, _ in self.movable()]:  # Each tensor is freed as soon as it has left.
                 tensor = saved.take()
@@ -277,9 +302,7 @@ class Recorder:
         self.frame.detach()
         self.frame.become(FrameState.OFFLOADED)
 
-    def drop_saved(
-        self, block: Block, tape: Tape, left: list[Tensor], auditor: Auditor, has_ram: Callable[[int], bool]
-    ) -> bool:
+    def drop_saved(self, block: Block, tape: Tape, left: list[Tensor], auditor: Auditor, room: Room) -> bool:
         """Returns False if the replay of what was saved, and of the tensors that were ``left``, cannot be trusted."""
         cut = tape.cut([*(tensor for _, tensor in self.movable()), *left], self.stashes) if self.products else {}
         lent = [stash for stashes in cut.values() for stash in stashes]
@@ -308,22 +331,22 @@ class Recorder:
         for stash in lent:
             stash.make_private()
         kept = [stash for place, stashes in cut.items() if self.products[place] == "keep" for stash in stashes]
-        self._send_off(checked.inputs + [view.base for view in views.values()], kept, has_ram)
+        bases = [view.base for view in views.values()]
+        self.keep_loan(() if left else bases)
+        self._send_off(checked.inputs + bases, kept, room)
         return True
 
-    def _send_off(self, bases: Iterable[Any], kept: list[Stash], has_ram: Callable[[int], bool]) -> None:
-        stashes = [base for base in dict.fromkeys(bases) if type(base) is Stash and base.will_move]
-        leaving = [stash for stash in stashes if stash not in kept]
+    def _send_off(self, bases: Iterable[Any], kept: list[Stash], room: Room) -> None:
+        leaving = [s for s in dict.fromkeys(bases) if type(s) is Stash and s.will_move and s not in kept]
         self.stashed = sum(stash.nbytes for stash in leaving)
         if leaving:
             self._link.retire(keep=self._link.window + max(stash.nbytes for stash in leaving))
         for stash in leaving:
-            if has_ram(stash.nbytes):
-                self.offloaded += stash.nbytes
-                stash.offload(self._weights.policy.review_room)
-            else:
-                stash.stay()
-        self.staying = [stash for stash in stashes if stash.will_move]
+            if self.lent is None or stash is not self.lent[0]:
+                _send(self._weights, room, stash)
+        for stash in kept:
+            if stash.will_move:
+                room.keep(stash)
 
     @property
     def is_whole(self) -> bool:
@@ -336,6 +359,14 @@ class Recorder:
         self.offload_saved()  # There is no room for two sets of activations, so the real ones wait on the host.
         self._link.retire()
         return replays_faithfully(replay, expected)
+
+
+def _send(weights: Weights, room: Room, stash: Stash) -> None:
+    if room.has_ram(stash.nbytes):
+        stash.offload(weights.policy.review_room)
+    else:
+        stash.stay()
+        room.keep(stash)
 
 
 def _slots(views: Iterable[View]) -> frozenset[int]:
@@ -361,7 +392,7 @@ class Frames:
         """What a step has saved since its last block. None outside a step."""
         self.running: Recorder | None = None
         """The running block's."""
-        self.is_inside_layer = False
+        self.is_inside_layer, self.lent_input = False, LentInput()
         self.has_met_checkpoint = False
         """Whether the user's saved-tensor hooks have been met, whose code a backward then runs."""
         self.sizes = 0
@@ -389,8 +420,10 @@ class Frames:
         try:
             with self._hooks() if self._weights.streams else contextlib.nullcontext():
                 yield
+            self.lent_input.end()
         finally:
             self.between, self._previous = outer, None
+            self.lent_input.drop()
 
     def close_between(self, keeps: bool) -> Frame:
         """What was saved since the last block shares the fate of the next one's activations."""
@@ -432,7 +465,7 @@ class Frames:
                     recorder.frame.detach()
 
     @contextlib.contextmanager
-    def watching(self, block: Block, recorder: Recorder, mode: str, guard: Any) -> Iterator[None]:
+    def watching(self, block: Block, recorder: Recorder, mode: str, arguments: Any, guard: Any) -> Iterator[None]:
         """Wraps the block's forward. ``guard`` steps aside for a tape, and gives what to run ops through."""
         if recorder.is_bare:
             hooks = top_saved_hooks()
@@ -447,6 +480,9 @@ class Frames:
             if mode != "recompute":
                 yield
                 return
+            if recorder.is_library and self.between is not None:
+                with as_host():
+                    recorder.lend(arguments)
             with guard as run:
                 recorder.tape = Tape(
                     self._device, recorder, self._recordings[type(block.module)], run, recorder.products
@@ -461,7 +497,7 @@ class Frames:
         mode: str,
         arguments: Sequence[Any],
         output: Any,
-        has_ram: Callable[[int], bool],
+        room: Room,
     ) -> None:
         """What the block saved leaves the device, to be replayed if that can be trusted. Call as host."""
         streams, tape = self._weights.streams, recorder.tape
@@ -471,15 +507,19 @@ class Frames:
         else:
             groups = self._left_behind(recorder, arguments, output) if streams else []
             if tape is not None and not recorder.drop_saved(
-                block, tape, [each[0] for each in groups], self._auditor, has_ram
+                block, tape, [each[0] for each in groups], self._auditor, room
             ):
                 self._auditor.failed(block, "offloaded" if streams else "kept")
+                recorder.keep_loan(())
                 recorder.stashes.clear()  # A kernel that the tape did not see may have written to what they copy.
                 tape = None
             if tape is None and streams:
                 recorder.offload_saved()
             elif tape is None:
                 recorder.frame.become(FrameState.KEPT)
+            if recorder.lent is not None:
+                self.lent_input.begin(*recorder.lent, functools.partial(_send, self._weights, room))
+                recorder.lent = None
             recorder.uses.clear()
             for group in filter(is_unshared, groups):
                 self._evict(recorder, tape, group)
@@ -607,6 +647,7 @@ class Frames:
 
     def begin_backward(self) -> None:
         """Start on what the backward needs first, while the loss's own backward runs."""
+        self.lent_input.end()
         if self._weights.streams and self._frames:
             with as_host(), off_tape():
                 self._prefetch(len(self._frames) - 1, ())

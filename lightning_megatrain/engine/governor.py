@@ -2,11 +2,12 @@
 
 Note [Measured steps]
 The first step runs under the leanest placement, and records the device's peak and each block's sizes. What the budget
-has beyond that peak is spent as the cost model advises. Each later block compares its input with the one that was
-measured: a smaller one keeps more, a larger one less, and a much larger one, or a new block, makes the step a measured
-one again. Before each block the memory really in use is checked too, and resident weights and kept activations give
-way. They also do if an op runs out of memory, which then runs again. The other way round, blocks' inputs stay on the
-device once the system has no RAM left for them. None of this changes a result.
+has beyond that peak is spent as the cost model advises. Compiled layers need less than the eager ones of that step, so
+a second lean step takes their peak. Each later block compares its input with the one that was measured: a smaller one
+keeps more, a larger one less, and a much larger one, or a new block, makes the step a measured one again. Before each
+block the memory really in use is checked too, and resident weights and kept activations give way. They also do if an op
+runs out of memory, which then runs again. The other way round, blocks' inputs stay on the device once the system has no
+RAM left for them. None of this changes a result.
 """
 
 import contextlib
@@ -79,6 +80,7 @@ class Governor:
         self._step, self._is_counted = 0, False
         self._measures_since: int | None = None
         """The number of updates when measuring began."""
+        self._takes_only_peak = False
         self._peak = self._slack = 0
         self._growth = 0.0
         self._survived: dict[float | None, float] = {}
@@ -100,7 +102,7 @@ class Governor:
 
     @property
     def is_measuring(self) -> bool:
-        return self._measures_since is not None and self._is_counted
+        return self._measures_since is not None and self._is_counted and not self._takes_only_peak
 
     @property
     def is_routine(self) -> bool:
@@ -141,22 +143,25 @@ class Governor:
         since = self._measures_since
         if since is not None and (not trains or self._weights.policy.updates > since):
             self._end_measuring()
-        if counts and self._measures_since is None:
+        if counts and (self._measures_since is None or self._takes_only_peak):
             trainable = [weight.is_trainable for weight in self._weights]
             if trainable != self._trainable:
                 self._trainable, self._usages = trainable, {}
                 self._begin_measuring()
         self._is_lean = self._measures_since is not None or self._trainable is None
 
-    def _begin_measuring(self) -> None:
+    def _begin_measuring(self, only_peak: bool = False) -> None:
         self._go_lean()
-        self._measures_since = self._weights.policy.updates
+        self._measures_since, self._takes_only_peak = self._weights.policy.updates, only_peak
         if self._may_plan:
             torch.accelerator.reset_peak_memory_stats(self._device)
 
     def _end_measuring(self) -> None:
         self._measures_since = None
         self._forget_placements()
+        if self._may_plan and self._plan.compiles and not self._takes_only_peak:
+            self._peak = 0
+            self._begin_measuring(only_peak=True)
 
     def _forget_placements(self) -> None:
         self._placements.clear()
@@ -182,7 +187,7 @@ class Governor:
         self._in_block, self.has_room = True, False
         size, usage = Size.of(arguments), self._usages.get(block)
         growth = math.inf if usage is None else size.over(usage.size)
-        if growth > _OUTGROWN and self._measures_since is None:
+        if growth > _OUTGROWN and (self._measures_since is None or self._takes_only_peak):
             if self._is_counted and in_step:
                 self._begin_measuring()
             else:
@@ -279,9 +284,8 @@ class Governor:
             self._hardware = replace(alone, ram=alone.ram * self._devices, devices=self._devices)
         spare = int(FILL * self._plan.device_budget - self._peak * max(growth, 1)) - self._slack
         workload, residents = self.workload(growth), self._plan.chooses_residents
-        host = max(
-            self.host_room - sum(block.inputs for block in workload.blocks) // 2, 0
-        )  # It is half of the spare RAM.
+        # The room is half of the spare RAM, so half of the inputs come out of it.
+        host = max(self.host_room - sum(block.inputs for block in workload.blocks) // 2, 0)
         return best_placement(workload, self._hardware, spare, host, residents=residents)
 
     def _place(self, level: float) -> None:

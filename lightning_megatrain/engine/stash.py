@@ -93,6 +93,9 @@ class Stashes:
             stashes.append(stash := Stash(tensor, start - start % _ALIGNMENT, stop, self._link))
         return View(stash, tensor, stash.start)
 
+    def has(self, storage: torch.UntypedStorage) -> bool:
+        return storage in self._of
+
     def lend(self, storage: torch.UntypedStorage, dtype: torch.dtype) -> Stash:
         with off_tape():
             whole = torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
@@ -100,8 +103,10 @@ class Stashes:
         return stash
 
     def forget(self, storage: torch.UntypedStorage) -> None:
-        """The storage is being written, so the next reader needs a new copy."""
-        self._of.pop(storage, None)
+        """The storage is about to be written, so the next reader needs a new copy."""
+        for stash in self._of.pop(storage, ()):
+            with off_tape():
+                stash.make_private()
 
     def clear(self) -> None:
         self._of.clear()

@@ -363,11 +363,14 @@ class Tape(Unobtrusive):
         described = self._describe(args, facts, written), self._describe(kwargs.values(), facts, written)
         slots = [place[0] for place in self._describe(written, facts, written)]
         self._held = {place: results for place, results in self._held.items() if results.keys().isdisjoint(slots)}
+        storages = [(storage := tensor.untyped_storage(), self.slot_of(storage)) for tensor in written]
+        for storage in (storage for storage, slot in storages if slot is None):
+            self._outside.forget(storage)
         result = self._run(facts, args, kwargs)
-        for storage in (tensor.untyped_storage() for tensor in written):
-            if (slot := self.slot_of(storage)) is None:
-                self._outside.forget(storage)
-            elif storage.nbytes() != self._slots[slot]:  # An ``out=`` argument grew. From here on it counts as outside.
+        for storage, slot in storages:
+            if slot is None or self.slot_of(storage) is None:
+                continue
+            if storage.nbytes() != self._slots[slot]:  # An ``out=`` argument grew. From here on it counts as outside.
                 self._is_trusted = False
                 del self._made[weakref.ref(storage)]
             else:

@@ -45,8 +45,6 @@ class Usage:
     flops: dict[Source, float] = field(default_factory=dict)
     """Of the products with each weight that it used."""
     attention_flops: float = 0
-    replay_flops: float = 0
-    """Of the products that a replay runs."""
     extra_flops: float = 0
     """Of a recompute that no placement avoids."""
     traffic: int = 0
@@ -66,7 +64,6 @@ class Usage:
             if step in replayed and step.size:
                 flops, size = self.products.get(place, (0, 0))
                 self.products[place] = flops + step.flops, size + step.size
-                self.replay_flops += step.flops
 
     def cost(self, growth: float, modes: tuple[str, ...], flops_per_byte: float) -> BlockCost:
         """The kernels between the products count as the FLOPs that the device could do in their time."""
@@ -78,7 +75,7 @@ class Usage:
             held=sum(source.nbytes for source in self.flops),
             flops=(flops + self.attention_flops + others) * growth,
             backward_flops=(flops + trainable + self.extra_flops + 2.5 * self.attention_flops + 2 * others) * growth,
-            replay_flops=(self.replay_flops + others) * growth,
+            replay_flops=sum(product.flops for product in products) + others * growth,
             saved=math.ceil(self.saved * growth),
             inputs=math.ceil(self.inputs * growth),
             modes=modes,

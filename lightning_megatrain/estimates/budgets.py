@@ -16,7 +16,7 @@ from ..engine.gradient import GradientRoom
 from ..memory import cuda, scratch
 from ..memory.arena import HostMemory, Purpose
 from ..memory.disk import Disk
-from ..memory.link import LARGEST_RING
+from ..memory.link import ring_size
 from ..memory.system import available_host_bytes, resident_bytes
 from ..optim.members import is_known
 from ..planning.host import HostPlan, HostSize, plan_host
@@ -78,7 +78,7 @@ class Budgets:
         host = plan_host(config, size, available, movable)
         if config.disk is not None:
             self._spill(memory, config.disk, host.on_disk)
-        spare, ring = host.budget - host.in_ram, min(2 * self.plan.window, LARGEST_RING)
+        spare, ring = host.budget - host.in_ram, ring_size(self.plan.window)
         self.stash_room = (int((1 - RAM_MARGIN) * available) - host.in_ram + size.passing) // self.neighbours - ring
         room = GradientRoom(size.kept_gradients, spare, host.budget, untouched=size.state + size.gradients)
         return host, room, (spare - room.size * room.is_in_budget) // (2 * self.neighbours)

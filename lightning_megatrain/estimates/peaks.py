@@ -4,7 +4,7 @@ from torch import nn
 
 from ..config import AUTO
 from ..memory.heap import SLACK
-from ..memory.link import LARGEST_RING
+from ..memory.link import ring_size
 from ..memory.store import device_pieces
 from ..optim.costs import Trainable
 from ..planning import search
@@ -36,7 +36,7 @@ def least_bytes(training: Training, workload: Workload, batch: Batch) -> tuple[i
     peak = device_bytes(training, workload, search.leanest(workload), batch)
     each = RUNTIME.get(machine.card.accelerator, RUNTIME["cpu"])
     if training.streams:
-        each += min(2 * training.window, LARGEST_RING) + sum(block.inputs for block in workload.blocks)
+        each += ring_size(training.window) + sum(block.inputs for block in workload.blocks)
     elif training.activations == KEEP:
         each += int(peak * (1 + _HOLES[training.has_adapters] * (machine.card.accelerator == "cpu")))
     else:

@@ -28,7 +28,7 @@ from .seeds import fresh_seed
 from .store import Store, accumulate
 from .workers import Workers
 
-LARGEST_RING = 2**29
+_LARGEST_RING = 2**29
 
 _LARGEST_SMALL = 2**19
 """Bytes. Tensors up to this size may travel in a parcel."""
@@ -43,6 +43,10 @@ _Group = list[tuple["Upload", Tensor, bool]]
 """Uploads that share an event, each with its host tensor and whether that is small."""
 _Staged = Iterable[tuple[Tensor, Callable[[Tensor], None]]]
 """Parts of a device tensor, each with what moves it on from the ring."""
+
+
+def ring_size(window: int) -> int:
+    return min(2 * window, _LARGEST_RING)
 
 
 class Upload:
@@ -188,7 +192,7 @@ class Link:
     def __init__(self, device: torch.device, window: int, workers: Workers, codec: Codec | None = None) -> None:
         """``window`` is about the size of one block. ``codec`` compresses gradients and updates."""
         self.device, self.window, self.workers, self._codec = device, window, workers, codec
-        self._ring_size, self._largest_small = min(2 * window, LARGEST_RING), min(window // 32, _LARGEST_SMALL)
+        self._ring_size, self._largest_small = ring_size(window), min(window // 32, _LARGEST_SMALL)
         self._leaving: deque[tuple[torch.Event, torch.Stream, int, object]] = deque()
         self._retired: deque[tuple[torch.Event, int]] = deque()
         self._leaving_bytes, self._retired_bytes, self._run_ahead = 0, 0, 2 * window

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from ..engine.eviction import Evicted
+from ..engine.lent_input import LentInput
 from ..engine.weight import Weights
 from ..memory import pages
 from ..tensors.nested import are_on_device, tensors_in
@@ -49,13 +50,14 @@ class Guard(Unobtrusive):
         weights: Weights,
         ties: Ties,
         indices: KnownIndices,
+        lent_input: LentInput,
         prepare: Callable[[Tensor], None],
         give_way: Callable[[], bool],
     ) -> None:
         """``prepare`` gets a host tensor ready to be read."""
         super().__init__()
         self._weights, self._ties, self._prepare, self._give_way = weights, ties, prepare, give_way
-        self._device, self._indices = weights.link.device, indices
+        self._device, self._indices, self._lent_input = weights.link.device, indices, lent_input
         self.has_met_alias = False
         """Whether a weight has been written through a plain tensor, which only the guard can see."""
 
@@ -70,7 +72,13 @@ class Guard(Unobtrusive):
         if facts.is_collective:  # They do not declare their writes.
             self._indices.forget(tensors_in(args))
         has_ties = self._ties.was_used and self._ties.by_storage
-        if facts.writes or has_ties or not are_on_device(args) or (kwargs and tensors_in(kwargs)):
+        if (
+            facts.writes
+            or facts.is_collective
+            or has_ties
+            or not are_on_device(args)
+            or (kwargs and tensors_in(kwargs))
+        ):
             return self._with_care(facts, args, kwargs, tensors_in((args, kwargs)))
         if facts.is_elementwise:
             try:
@@ -100,6 +108,7 @@ class Guard(Unobtrusive):
                 elif tensor.is_cpu:
                     self._meet(tensor, any(tensor is each for each in written))
             self._ties.before_op(tensors)
+            self._lent_input.before_write(tensors if facts.is_collective else written)
         result = self._retrying(facts, args, kwargs)
         if facts.op is TO_COPY:
             self._indices.note_copy(args[0], result)

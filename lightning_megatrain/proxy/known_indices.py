@@ -32,12 +32,11 @@ class KnownIndices:
     def note_copy(self, source: Tensor, result: Tensor) -> None:
         """``result`` is new."""
         is_upload = type(source) is Tensor and source.is_cpu and result.device == self._link.device
-        if is_upload and result.dtype is source.dtype and result.dtype in (torch.int32, torch.int64):  # noqa: SIM102
-            if is_describable(result) and result.numel() <= _MOST and is_dense(result):
-                with off_tape():
-                    self._copies[result.untyped_storage()] = source.new_empty_strided(
-                        result.shape, result.stride()
-                    ).copy_(source)
+        is_tokens = is_upload and result.dtype is source.dtype and result.dtype in (torch.int32, torch.int64)
+        if is_tokens and is_describable(result) and result.numel() <= _MOST and is_dense(result):
+            with off_tape():
+                copy = source.new_empty_strided(result.shape, result.stride()).copy_(source)
+            self._copies[result.untyped_storage()] = copy
 
     def forget(self, written: Iterable[Tensor]) -> None:
         for tensor in filter(is_describable, written) if self._copies else ():

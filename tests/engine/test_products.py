@@ -227,3 +227,28 @@ def test_a_warm_step_drains_no_stream_and_copies_nothing_pageable(preset):
     harness.make_trainer(True, settings=dict(preset=preset), **options).fit(module)
     warm = module.notes[-1] - module.notes[-3]
     assert (warm.stream_syncs, warm.pageable_copies, warm.mallocs) == (0, 0, 0) and warm.launches
+
+
+@pytest.mark.parametrize("after", ["dropped", "kept", "written"])
+def test_a_library_layers_input_is_copied_only_if_the_caller_still_has_it(after, monkeypatch):
+    class Calls(Task):
+        def forward(self, x):
+            x, self.given = x * self.net[0][0].weight, []
+            for layer in self.net:
+                self.given += [x] * (after != "dropped")
+                x = layer(x)
+                if after == "written" and self.trainer.strategy.strategy_name == "megatrain":
+                    self.given[-1].data.zero_()  # Under plain Lightning this would spoil what the norm has saved.
+            return x
+
+    def noted(self):
+        before = self._kept.data_ptr() if self._kept is not None else None
+        make_private(self)
+        copies.append(before is not None and self._kept.data_ptr() != before)
+
+    copies, make_private = [], stash.Stash.make_private
+    monkeypatch.setattr(stash.Stash, "make_private", noted)
+    layer = lambda: nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 16), nn.Tanh())  # noqa: E731
+    outcome = both_ways(lambda: Calls(stack(layer), optimizer=sgd), settings=dict(blocks="net.?"), tolerance=EXACT)
+    assert outcome.trainer.strategy.strategy_name == "megatrain"
+    assert copies and sum(copies) == (0 if after == "dropped" else 3 * 4)
