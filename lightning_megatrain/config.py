@@ -25,6 +25,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 _CHOICES = {
     "activations": (AUTO, "keep", "offload", "recompute"),
+    "chunk_blocks": (AUTO, "always", "never"),
     "optimizer": ("user", "muon"),
     "weights": ("native", "bf16", "int8"),
     "frozen_weights": ("native", "bf16", "int8", "int4"),
@@ -59,6 +60,8 @@ class MegaTrainConfig:
         link: How gradients and updates travel: ``"native"``, ``"int8"`` or ``"int4"``.
         disk: A folder for the optimizer state and the weights that do not fit ``host_memory``.
         compile: Whether the model's repeated layers run through ``torch.compile``.
+        chunk_blocks: Whether layers run a few tokens at a time: ``"always"``, ``"never"``, or with ``"auto"`` where
+            they would not fit otherwise.
     """
 
     device_memory: int | str = AUTO
@@ -74,6 +77,7 @@ class MegaTrainConfig:
     link: str = "native"
     compile: bool = False
     disk: str | None = None
+    chunk_blocks: str = AUTO
 
     def __post_init__(self) -> None:
         self.device_memory = _size("device_memory", self.device_memory)

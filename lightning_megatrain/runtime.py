@@ -21,6 +21,7 @@ from .distributed.write_once import WriteOnce
 from .engine.bare import BareRun, has_aliases, is_library_code
 from .engine.block import Block, Prefetcher
 from .engine.block_calls import Call, Forward, watched
+from .engine.chunking import Chunker, Chunks
 from .engine.compiled import Compiler, check_toolchain
 from .engine.frame import Frames, Recorder, under_transform
 from .engine.governor import Governor
@@ -45,7 +46,7 @@ from .proxy.overrides import overrides_for
 from .proxy.probes import check_torch, transforms_can_be_allowed
 from .proxy.routing import Router
 from .proxy.unguarded_calls import patched, transform_input, transforms_allowed
-from .tensors.logits import DeferringHead
+from .rows.logits import DeferringHead
 from .tensors.packed import Packed, data_of, is_waiting
 from .tensors.packing import Formats
 from .torch_internals import (
@@ -126,6 +127,7 @@ class Runtime:
             self.governor.give_way,
         )
         self._compiler = Compiler(device, self._budgets.blocks if config.compile else (), self.streams)
+        self._chunker = Chunker(config.chunk_blocks, self._plan, self.weights)
         self.adoption = Adoption(module, self.router)
         parts_of_ranks = self.adoption, self.formats
         self.ranks = Ranks(*parts_of_ranks) if team is None else SharedHost(*parts_of_ranks, team, module, codec)
@@ -223,7 +225,9 @@ class Runtime:
         if self.phase is Phase.CLOSED or frames.is_inside_block or self._is_other_thread(opaque):
             yield forward, outputs
             return
-        is_outermost, may_compile = frames.running is None, not opaque and (frames.between is not None or in_backward())
+        tokens = 0 if opaque or under_transform() else self._chunker.tokens(block, arguments)
+        is_outermost = frames.running is None
+        may_compile = not (opaque or tokens) and (frames.between is not None or in_backward())
         with self._planned(block, arguments) as wanted:
             mirrored: Collection[int] = ()
             mode, first_node = frames.mode_for(block, wanted, opaque), nodes_made()
@@ -233,9 +237,9 @@ class Runtime:
             with frames.recording(block, arguments, mode) as recorder:
                 recorder.products = governor.products(block)
                 with (
-                    self._bound(block, recorder, is_outermost and not opaque and mode == wanted == "keep"),
+                    self._bound(block, recorder, is_outermost and not (opaque or tokens) and mode == wanted == "keep"),
                     frames.watching(block, recorder, mode, arguments, self._guard.aside()),
-                    self._around(block, opaque, mirrored),
+                    self._in_chunks(tokens, recorder) if tokens else self._around(block, opaque, mirrored),
                 ):
                     yield forward, outputs
                 if may_compile and not opaque:
@@ -299,6 +303,12 @@ class Runtime:
         yield
         self._prefetcher.learn(binding, recorder.fetched)
 
+    @contextlib.contextmanager
+    def _in_chunks(self, tokens: int, recorder: Recorder) -> Iterator[None]:
+        recorder.chunks = Chunks(tokens, self.weights, recorder)
+        with recorder.chunks.running():
+            yield
+
     def _around(self, block: Block, opaque: bool, mirrored: Collection[int]) -> contextlib.AbstractContextManager[Any]:
         """For a block whose ops the router would not see."""
         if self.streams:
@@ -327,6 +337,8 @@ class Runtime:
             self._frames.lent_input.end()
         if self._frames.running is not None:
             self._frames.running.functions.add(function)
+            if self._frames.running.chunks is not None and self.router.is_training_thread:
+                self._frames.running.chunks.before_custom_function()
 
     # Backward
 

@@ -73,6 +73,7 @@ device_constructors = _device._device_constructors
 tree_leaves = _pytree.tree_leaves
 copy_each, add_to_each = torch._foreach_copy_, torch._foreach_add_
 TO_COPY, ZERO_EACH = torch.ops.aten._to_copy.default, torch.ops.aten._foreach_zero_.default
+NLL_LOSS = torch.ops.aten.nll_loss_forward.default
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 CAN_SHARE_DATA = torch.ops.aten._has_compatible_shallow_copy_type.default
 
@@ -116,6 +117,8 @@ version_of, base_of, storage_id = map(operator.attrgetter, ("_version", "_base",
 gradient_hooks, accumulation_hooks = map(operator.attrgetter, ("_backward_hooks", "_post_accumulate_grad_hooks"))
 forbid_access = getattr(_C, "_set_storage_access_error_msg", lambda *_: None)
 """Only CUDA's builds have it. It stops code that neither ``__torch_function__`` nor a dispatch mode sees."""
+forbid_pointer = _C._set_throw_on_mutable_data_ptr
+"""For a tensor that has no memory."""
 
 
 def holders(tensor: Tensor) -> int:
@@ -145,6 +148,22 @@ after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 def in_backward() -> bool:
     return _C._current_graph_task_id() != -1
+
+
+backward_number = _C._current_graph_task_id
+
+
+def in_custom_forward() -> bool:
+    """Autograd turns forward-mode gradients off there, and otherwise only inference mode does."""
+    return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def modified_in_place(what: str) -> RuntimeError:
+    """Autograd's own error, which it leaves to whoever installs hooks on saved tensors."""
+    return RuntimeError(
+        f"one of the variables needed for gradient computation has been modified by an inplace operation: {what}. "
+        "Run the backward before the write, or write to a clone."
+    )
 
 
 def will_run(node: Any) -> bool:

@@ -73,9 +73,11 @@ LENGTH = 2048
 SPARE_RAM = 16 * GIB
 
 _SIZES = {  # With the power of the scale that divides each.
-    "tensors.logits._FEWEST_CLASSES": 1,
-    "tensors.logits._FEWEST_ROWS": 1,
-    "tensors.chunked_loss._LARGEST_CHUNK": 2,
+    "rows.logits._FEWEST_CLASSES": 1,
+    "rows.logits._FEWEST_ROWS": 1,
+    "rows.fused_loss._LARGEST_CHUNK": 2,
+    "rows.logits._Logits.chunk_bytes": 2,
+    "engine.chunking.Chunks.chunk_bytes": 2,
     "memory.link._LARGEST_RING": 2,
     "memory.store._DEVICE_PIECE": 2,
     "kernels.newton_schulz._NARROWEST_PANEL": 1,

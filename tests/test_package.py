@@ -20,6 +20,7 @@ LEVELS = [
     "files config",
     "planning",
     "tensors",
+    "rows",
     "engine",
     "proxy",
     "models optim",

@@ -11,6 +11,7 @@ from torch.autograd.graph import get_gradient_edge
 from ..proxy.collectives import on_copies
 from ..proxy.custom_functions import run_custom_function
 from ..proxy.host_tensor import Handler, HostClasses, HostTensor
+from ..rows.stand_in import stand_ins, with_twins
 from ..tensors.nested import map_tensors, tensors_in
 from ..tensors.packed import is_shared
 from ..tensors.pending import restore
@@ -35,6 +36,8 @@ class Watcher(Handler):
         if role is Role.FACT and name not in ("grad", "_grad"):
             with as_host():
                 return function(*args, **kwargs)
+        if waiting := stand_ins((args, kwargs)) if function not in _AUTOGRAD else ():
+            return with_twins(waiting, name, function, args, kwargs)
         restore((args, kwargs))
         if function is run_custom_function:
             return function(*args, **kwargs)

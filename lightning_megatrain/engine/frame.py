@@ -28,6 +28,7 @@ from ..torch_internals import (
     in_backward,
     is_compiled_function,
     labelled,
+    modified_in_place,
     off_tape,
     pop_saved_hooks,
     push_saved_hooks,
@@ -43,7 +44,7 @@ from .eviction import Eviction, is_unshared, left_behind
 from .lent_input import LentInput
 from .stash import Borrowed, Stash, Stashes
 from .tape import Recordings, Replay, Tape
-from .weight import Reading, Source, Weights, modified_in_place
+from .weight import Reading, Source, Weights
 
 _FRAMES_AHEAD = 32
 _facts = operator.attrgetter("facts")
@@ -213,6 +214,8 @@ class Recorder:
         self.products: Mapping[int, str] = {}
         """What the plan wants for some of the block's products, by their places. See Note [Spared products]."""
         self.replay: Replay | None = None
+        self.chunks: Any = None
+        """Set if the block runs in chunks. See Note [Blocks in chunks]."""
         self.lent: tuple[Stash, Tensor] | None = None
         """See Note [Lent inputs]."""
         self.offloaded = self.stashed = 0

@@ -12,9 +12,8 @@ from collections.abc import Callable, Iterable
 from torch import Tensor
 
 from ..tensors.views import is_describable
-from ..torch_internals import as_host, off_tape, version_of
+from ..torch_internals import as_host, modified_in_place, off_tape, version_of
 from .stash import Stash
-from .weight import modified_in_place
 
 
 class LentInput:

@@ -4,7 +4,7 @@ import bisect
 import functools
 import operator
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum, auto
 
 import torch
@@ -24,6 +24,7 @@ from ..torch_internals import (
     current_stream,
     gradient_hooks,
     has_storage,
+    modified_in_place,
     off_tape,
     version_of,
 )
@@ -552,6 +553,14 @@ class Weights:
             return None
         return source
 
+    def staleness(self, tensor: Tensor) -> Callable[[], bool] | None:
+        """For a weight's copy: whether autograd, had it saved the weight itself, would by then see other values."""
+        source = self.source_of(tensor, tensor.untyped_storage()) if has_storage(tensor) else None
+        if source is None:
+            return None
+        weight, epoch = source.weight, source.weight.epoch
+        return lambda: not source.is_mirror and weight.epoch != epoch
+
     def close(self) -> None:
         entries = [(weight, finalizer.detach()) for weight, finalizer in list(self._by_id.values())]
         self._by_id.clear()
@@ -562,14 +571,6 @@ class Weights:
             if alive:
                 weight.leave_arena()
         self._by_memory.clear()
-
-
-def modified_in_place(what: str) -> RuntimeError:
-    """Autograd's own error, which it leaves to whoever installs hooks on saved tensors."""
-    return RuntimeError(
-        f"one of the variables needed for gradient computation has been modified by an inplace operation: {what}. "
-        "Run the backward before the write, or write to a clone."
-    )
 
 
 def _unpacked(store: Store, like: Tensor, dtype: torch.dtype) -> Tensor:

@@ -10,7 +10,7 @@ from ..optim.costs import Trainable
 from ..planning import search
 from ..planning.cost import KEEP, Placement, Workload
 from ..planning.plan import FULL, RAM_MARGIN
-from ..tensors.chunked_loss import chunk_rows
+from ..rows.fused_loss import chunk_rows
 from .sizing import fixed_bytes, host_size
 from .work import Batch, Training, head_of
 

@@ -18,7 +18,7 @@ from ..optim.members import Member, state_bytes, state_codec
 from ..optim.muon_routes import routes_of
 from ..planning.cost import EXPOSED, FUSED_TRAFFIC, KEEP, BlockCost, Hardware, Product, UpdateCost, Work, costliest
 from ..planning.plan import budget_for, plan_streaming, plan_unified
-from ..tensors.logits import has_head_shape, repays_chunks
+from ..rows.logits import has_head_shape, repays_chunks
 from ..tensors.packing import Formats
 from .cards import Card
 from .model import Matrix, Model

@@ -445,6 +445,7 @@ class MegaTrainStrategy(_MegaTrain, SingleDeviceStrategy):
         link: str | None = None,
         compile: bool | None = None,
         disk: str | os.PathLike[str] | None = None,
+        chunk_blocks: str | None = None,
         timeout: timedelta | None = None,
         **unknown: Any,
     ) -> None:
@@ -467,6 +468,7 @@ class MegaTrainStrategy(_MegaTrain, SingleDeviceStrategy):
             "link": link,
             "compile": compile,
             "disk": disk,
+            "chunk_blocks": chunk_blocks,
         }
         given = {name: value for name, value in settings.items() if value is not None}
         self.config = resolve_config(preset, config, given | unknown)

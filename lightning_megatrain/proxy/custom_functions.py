@@ -21,6 +21,8 @@ from torch import Tensor
 from torch.autograd import Function
 
 from ..patches import Patch, Wrap, replaced
+from ..rows.deferred import with_real_tensors
+from ..rows.stand_in import stand_ins
 from ..tensors.nested import map_tensors, tensors_in
 from ..tensors.pending import restore
 from ..torch_internals import is_compiled_function, native_apply, uncompiled
@@ -65,10 +67,17 @@ def _prepare(cls: Any, args: Any, kwargs: Any) -> Callable[..., Any]:
         observe(cls)
     apply = native_apply(cls)
     host = _first_host((args, kwargs))
+
+    def announced(*args: Any, **kwargs: Any) -> Any:
+        _thread.announced = cls
+        if host is None:
+            return apply(*args, **kwargs)
+        return host.__torch_function__(run_custom_function, (), (apply, *args), kwargs)
+
+    if stand_ins((args, kwargs)):
+        return functools.partial(torch.compiler.disable(with_real_tensors), announced)
     _thread.announced = cls
-    if host is None:
-        return apply
-    return lambda *args, **kwargs: host.__torch_function__(run_custom_function, (), (apply, *args), kwargs)
+    return apply if host is None else announced
 
 
 def _first_host(arguments: Any) -> HostTensor | None:
@@ -117,6 +126,8 @@ def _on_copies(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @torch.compiler.disable
     def eagerly(args: Any, kwargs: Any) -> Any:
+        if stand_ins((args, kwargs)):
+            return with_real_tensors(lambda *args, **kwargs: eagerly(args, kwargs), *args, **kwargs)
         ctx, host = vars(_thread).pop("context", None), _first_host((args, kwargs))
         if host is None:
             return method(*args, **kwargs)

@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from ..tensors.logits import defer, is_head
+from ..rows.deferred import real
+from ..rows.logits import defer, is_head
+from ..rows.stand_in import StandIn
 from ..tensors.nested import map_tensors
 from ..tensors.views import is_describable
 from ..torch_internals import as_host, off_tape, transforms_are_active
@@ -318,10 +320,14 @@ def _look_up_rows(router: Router, indices: Tensor, table: Tensor, **options: Any
 def _linear(router: Router, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """See Note [Deferred logits]."""
     if router.may_defer and not kwargs and all(isinstance(each, HostTensor | None) for each in args[1:]):
+        if isinstance(args[0], StandIn) and args[0].memory.values is not None:
+            args = real(args[0]), *args[1:]
         with as_host():
             defers = is_head(*args[:2])
         if defers:
-            instead = functools.partial(defer, make_room=router.governor.make_room)
+            instead = functools.partial(
+                defer, staleness=router.weights.staleness, before_whole=router.before_whole_logits
+            )
             return router.on_device(function, (*args, None)[:3], {}, instead=instead)
     return router.route(function, args, kwargs)
 

@@ -15,6 +15,7 @@ Only the training thread is ever part of a forward. Any other gets plain copies,
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Protocol
@@ -30,7 +31,7 @@ from ..kernels.layout import is_dense
 from ..memory.arena import Purpose
 from ..memory.cuda import retried
 from ..memory.link import Upload
-from ..tensors.logits import Logits
+from ..rows.stand_in import StandIn
 from ..tensors.nested import LEAVES, map_tensors, tensors_in
 from ..tensors.packed import memory_of
 from ..tensors.pending import restore
@@ -90,6 +91,8 @@ class Router(Handler):
         self.indices = KnownIndices(weights.link)
         self.in_optimizer = False
         """The ``step`` of one of the user's own is running."""
+        self.whole_logits: tuple[int, str] | None = None
+        """The bytes of the last deferred logits that this step has made whole, and the function that needed them."""
         self.has_other_threads = False
         """Whether any thread but the training one has used a host tensor."""
 
@@ -133,7 +136,7 @@ class Router(Handler):
     def handle(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if threading.get_ident() != self.classes.thread:
             self.has_other_threads = True
-        elif (running := self._frames.running) is not None and running.bound and not kwargs:
+        elif (running := self._frames.running) is not None and running.bound and not (kwargs or running.chunks):
             result = self._on_bound(running, function, args)
             if result is not NotImplemented:
                 return result
@@ -270,7 +273,9 @@ class Router(Handler):
 
         with as_host():
             args, kwargs = map_tensors(bring, (args, kwargs), HostTensor)
-        call = instead or function
+        call, running = instead or function, self._frames.running
+        if self.in_block and running is not None and running.chunks is not None and instead is None:
+            call = functools.partial(_in_chunks, running.chunks, function)
         result = self._frames.call_hooked(call, args, kwargs) if self.in_block else call(*args, **kwargs)
         if self.governor.is_measuring and function in AUTOCAST and isinstance(result, Tensor) and not in_backward():
             self._note_products(function, (copy for _, copy, _ in brought.values()), result)
@@ -358,7 +363,12 @@ class Router(Handler):
                 channels = result.shape[1 if convolves else -1] if result.dim() > convolves else 1
                 size = copy.numel() if convolves else copy.shape[-2] * copy.shape[-1]
                 flops = 2 * size * result.numel() / max(channels, 1)
-                self.governor.note_weight(source, flops, recomputed=isinstance(result, Logits))
+                self.governor.note_weight(source, flops, recomputed=isinstance(result, StandIn))
+
+    def before_whole_logits(self, size: int, cause: str) -> None:
+        self.whole_logits = size, cause
+        with as_host():
+            self.governor.make_room(2 * size)
 
     def is_alias(self, host: Tensor) -> bool:
         """Whether a weight has its memory, or is tied to it. Call as host."""
@@ -390,6 +400,10 @@ class Router(Handler):
         if (weight := self.weights.of(original)) is not None:
             self.weights.adopt(result, f"a copy of {weight.name}")  # type: ignore[arg-type]
         return self.classes.disguise(result)
+
+
+def _in_chunks(chunks: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return chunks.call(function, args, kwargs)
 
 
 def _gathers(function: Any, viewed: Tensor, on_device: list[Tensor]) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..memory.cuda import retried
 from ..patches import Patch, calling
+from ..rows.deferred import real
 from ..tensors.pending import restore
 from ..torch_internals import (
     TensorBase,
@@ -66,7 +67,7 @@ def _assign(router: Router, tensor: Tensor, name: str, value: Tensor) -> Tensor 
     """A device tensor that is given a host tensor's memory becomes one, and a device gradient is tied to its source."""
     if isinstance(tensor, HostTensor | Parked) or not asks_torch_function():
         return value
-    restore([value])
+    restore([value := real(value)])
     if not router.weights.streams or not isinstance(value, HostTensor) or tensor.device.type != router.device.type:
         return value
     router.prepare(value)

@@ -1,17 +1,15 @@
 """Large vocabularies: logits that never exist whole, and embeddings that send only their rows."""
 
-import random
-
 import harness
 import pytest
 import torch
 import torch.nn.functional as F
 from architectures import ModelTask, llama, text
 from harness import EXACT, Task, assert_same, both_ways, cap_device, sgd, stack, train
+from logit_losses import LOSSES
 from torch import nn
 
-from lightning_megatrain.tensors import chunked_loss as loss
-from lightning_megatrain.tensors import logits as deferred
+from lightning_megatrain.rows import runs
 
 VOCABULARY, WIDTH, BATCH, LENGTH = 1056, 32, 4, 40
 RECOMPUTE = dict(activations="recompute")
@@ -61,6 +59,56 @@ def twice(task, z, y):
     return value
 
 
+def accuracy(task, z, y):
+    value = flat(task, z, y)
+    task.note((z.argmax(-1) == y).float().mean())
+    return value
+
+
+def read_without_grad(task, z, y):
+    with torch.no_grad():
+        task.note(z.max())
+        task.note(z.isfinite().all())
+    return flat(task, z, y)
+
+
+def entropy(task, z, y):
+    shares = z.softmax(-1)
+    return flat(task, z, y) + 0.1 * (shares * z.log_softmax(-1)).sum(-1).mean()
+
+
+def top(task, z, y):
+    values, places = z.topk(5)
+    task.note(places)
+    return -(values.log_softmax(-1) * values.detach().softmax(-1)).sum(-1).mean() + flat(task, z, y)
+
+
+def operand_written_later(task, z, y):
+    shift = torch.linspace(0, 1, VOCABULARY, device=z.device)
+    z = z + shift
+    shift.data.zero_()
+    return flat(task, z, y)
+
+
+def cooled_in_place(task, z, y):
+    z /= 0.7
+    return flat(task, z.masked_fill_(torch.arange(VOCABULARY, device=z.device) == VOCABULARY - 1, -30.0), y)
+
+
+def by_indices(task, z, y):
+    scores = z.flatten(0, 1).log_softmax(1)
+    return -scores[torch.arange(y.numel(), device=y.device), y.flatten() - VOCABULARY].mean()
+
+
+def no_row_is_picked(task, z, y):
+    return F.cross_entropy(z[y < 0], y[y < 0], reduction="sum")
+
+
+def splits_of_one(task, z, y):
+    pairs = zip(z.flatten(0, 1).split(53), y.flatten().split(53), strict=True)
+    return sum(F.cross_entropy(*pair, reduction="sum") for pair in pairs) / 100
+
+
 CHUNKED = {
     "view": flat,
     "sum": lambda task, z, y: flat(task, z, y, reduction="sum") / 100,
@@ -72,27 +120,31 @@ CHUNKED = {
     "soft cap": lambda task, z, y: flat(task, torch.tanh(z / 3.0) * 3.0, y),
     "padded vocabulary": lambda task, z, y: F.cross_entropy(z[..., :1000].reshape(-1, 1000), y.view(-1) % 1000),
     "weighted": weighted,
-    "gradient penalty": penalised,
     "two backwards": twice,
+    "accuracy": accuracy,
+    "read without grad": read_without_grad,
+    "entropy": entropy,
+    "topk": top,
+    "z loss": lambda task, z, y: flat(task, z, y) + z.logsumexp(-1).square().mean() * 1e-2,
+    "soft targets": lambda task, z, y: F.cross_entropy(z.flatten(0, 1), F.one_hot(y.flatten(), VOCABULARY).float()),
+    "a weight added": lambda task, z, y: flat(task, z + task.net.head.weight[:, 0], y),
+    "an operand written later": operand_written_later,
+    "cooled in place": cooled_in_place,
+    "by indices": by_indices,
+    "no row is picked": no_row_is_picked,
+    "splits of one": splits_of_one,
+    "mean square": lambda task, z, y: z.square().mean() + F.mse_loss(z, z.detach().roll(1, -1)),
+    "against itself shifted": lambda task, z, y: F.kl_div(
+        z[:, 1:].log_softmax(-1), z[:, :-1].log_softmax(-1), reduction="sum", log_target=True
+    ),
+    "a factor for each sequence": lambda task, z, y: flat(task, z * (y[:, :1, None] % 3 + 1), y),
 }
-
-
-def accuracy(task, z, y):
-    value = flat(task, z, y)
-    task.note((z.argmax(-1) == y).float().mean())
-    return value
 
 
 def written(task, z, y):
     view, copy = z[:, 1:], z.double()
     z[..., 0] = -5.0
     return F.cross_entropy(view.mT, y[:, 1:]) + F.cross_entropy(copy.mT, y).float()
-
-
-def read_without_grad(task, z, y):
-    with torch.no_grad():
-        task.note(z.max())
-    return flat(task, z, y)
 
 
 def weight_written_first(task, z, y):
@@ -130,18 +182,17 @@ def retained_after_the_loss(task, z, y):
 
 
 WHOLE = {
-    "accuracy": accuracy,
-    "z loss": lambda task, z, y: flat(task, z, y) + z.logsumexp(-1).square().mean() * 1e-2,
-    "soft targets": lambda task, z, y: F.cross_entropy(z.flatten(0, 1), F.one_hot(y.flatten(), VOCABULARY).float()),
+    "gradient penalty": penalised,
     "another axis": lambda task, z, y: F.cross_entropy(z, y[:, :1].expand(-1, VOCABULARY) % LENGTH),
     "split classes": lambda task, z, y: F.cross_entropy(z.view(-1, VOCABULARY // 2), y.repeat(1, 2).view(-1) % 500),
-    "a weight added": lambda task, z, y: flat(task, z + task.net.head.weight[:, 0], y),
+    "over the tokens": lambda task, z, y: z.softmax(1)[..., :9].square().sum(),
+    "a product": lambda task, z, y: (z.softmax(-1) @ task.net.embed.weight).square().mean(),
+    "sampled": lambda task, z, y: flat(task, z, torch.multinomial(z.flatten(0, 1).softmax(-1), 1)),
     "custom function": lambda task, z, y: flat(task, Doubled.apply(z), y),
     "checkpointed": lambda task, z, y: torch.utils.checkpoint.checkpoint(flat, task, z, y, use_reentrant=False),
     "vmap": lambda task, z, y: torch.func.vmap(lambda row: row.square().mean())(z).sum(),
     "to the host": lambda task, z, y: flat(task, z.cpu(), y.cpu()),
     "written": written,
-    "read without grad": read_without_grad,
     "weight written first": weight_written_first,
     "hooked": hooked,
     "hooked after the loss": hooked_after_the_loss,
@@ -157,34 +208,62 @@ def counts(monkeypatch):
         inner = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, **k: (counts.update({key: counts[key] + 1}), inner(*a, **k))[1])
 
-    count(loss, "cross_entropy", "chunked")
-    count(deferred.Logits, "restore", "whole")
+    count(runs, "fill", "chunked")
+    count(runs, "at_once", "whole")
     return counts
 
 
 @pytest.mark.parametrize("name", CHUNKED)
 def test_the_loss_is_taken_in_chunks(name, counts, where):
     both_ways(lambda: Predicts(CHUNKED[name], bias=True), where, RECOMPUTE)
-    assert counts == dict(chunked=3, whole=0)
+    assert counts["chunked"] and not counts["whole"]
+
+
+class Recipe(Task):
+    def __init__(self, loss):
+        sizes = dict(vocab_size=VOCABULARY, num_hidden_layers=2, attention_dropout=0.0)
+        super().__init__(llama(**sizes), list(torch.randint(VOCABULARY, (2, BATCH, LENGTH))), sgd)
+        self.recipe, self.frozen = loss, llama(**sizes).requires_grad_(False).eval()
+
+    def loss(self, batch):
+        return self.recipe(self.net, self.frozen, batch)
+
+
+@pytest.mark.streaming
+@pytest.mark.parametrize("precision", ["32-true", pytest.param("bf16-mixed", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_common_loss_never_has_whole_logits(name, precision, counts):
+    tolerance = harness.TO_ROUNDING if precision == "32-true" else CHUNKED_16_BITS
+    both_ways(lambda: Recipe(LOSSES[name]), tolerance=tolerance, precision=precision)
+    assert counts["chunked"] and not counts["whole"]
+
+
+@pytest.mark.streaming
+@pytest.mark.parametrize("name", ["entropy", "shifted", "weighted", "accuracy"])
+def test_validation_under_inference_mode_is_in_chunks_too(name, counts):
+    class Validates(harness.Validated, Predicts):
+        pass
+
+    both_ways(lambda: Validates(CHUNKED[name]), run=lambda trainer, task: trainer.validate(task, verbose=False))
+    assert counts["chunked"] and not counts["whole"]
 
 
 @pytest.mark.streaming
 @pytest.mark.parametrize("name", WHOLE)
 def test_any_other_use_gets_the_right_tensor(name, counts):
     both_ways(lambda: Predicts(WHOLE[name]))
-    assert counts["whole"] or name == "vmap"
+    assert counts["whole"]
 
 
 @pytest.mark.streaming
-@pytest.mark.parametrize("use", [flat, WHOLE["z loss"]], ids=["alone", "with a z loss"])
-def test_differentiating_a_chunked_loss_by_its_logits_is_refused_with_a_fix(use):
+@pytest.mark.parametrize("use", ["view", "z loss"])
+def test_a_chunked_loss_can_be_differentiated_by_its_logits(use):
     def saliency(task, z, y):
-        value = use(task, z, y)
+        value = CHUNKED[use](task, z, y)
         task.note(torch.autograd.grad(value, z, retain_graph=True, allow_unused=True)[0])
         return value
 
-    with pytest.raises(RuntimeError, match="requires_grad_"):
-        train(lambda: Predicts(saliency), True)
+    both_ways(lambda: Predicts(saliency))
     both_ways(lambda: Predicts(lambda task, z, y: saliency(task, z.requires_grad_(), y)))
 
 
@@ -204,34 +283,6 @@ def test_logits_that_outlive_the_run_are_those_of_their_step():
         return flat(task, z, y)
 
     both_ways(lambda: Predicts(keeps), run=lambda trainer, task: (trainer.fit(task), [z.cpu() for z in task.kept])[1])
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_a_random_chain_of_calls_stands_for_the_real_one(seed):
-    rng = random.Random(seed)
-    torch.manual_seed(seed)
-    hidden, weight = torch.randn(4, 6, 8, requires_grad=True), torch.randn(12, 8, requires_grad=True)
-    calls = [
-        lambda z: z.double(),
-        lambda z: z * 0.5,
-        lambda z: z[1:],
-        lambda z: z[..., :-1],
-        lambda z: z[:, None],
-        lambda z: z[torch.tensor([0, 0])],
-        lambda z: z.reshape(-1, z.shape[-1]),
-        lambda z: z.flatten(-2),
-        lambda z: z.transpose(0, -1),
-        lambda z: z.contiguous(),
-    ]
-    ours, real = deferred.defer(hidden, weight, None, lambda _: None), F.linear(hidden, weight)
-    for call in rng.choices(calls, k=4):
-        if real.dim() < 2 or min(real.shape[0], real.shape[-1]) < 2:
-            break
-        ours, real = call(ours), call(real)
-        assert (ours.shape, ours.dtype) == (real.shape, real.dtype)
-        if isinstance(ours, deferred.Logits):
-            torch.testing.assert_close(ours._value.compute(), real)
-    assert_same(*(torch.autograd.grad(z.square().sum(), [hidden, weight]) for z in (ours, real)), EXACT)
 
 
 @pytest.mark.simulated
@@ -256,7 +307,7 @@ def squares(task, z, y):
 )
 def test_looking_up_rows_is_exact(embedding):
     def build():
-        task = Predicts(lambda task, z, y: z.square().mean(), **embedding)
+        task = Predicts(lambda task, z, y: z.mean((0, 1)).square().mean(), **embedding)
         task.batches[0][0, :3] = torch.tensor([5, 5, VOCABULARY - 1])
         return task
 

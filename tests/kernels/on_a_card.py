@@ -74,7 +74,7 @@ def training():
     build = lambda *given: ModelTask(  # noqa: E731
         llama(vocab_size=1100, num_hidden_layers=1, tie_word_embeddings=False), text(2, 2, 64, 1100), *given
     )
-    with mock.patch("lightning_megatrain.tensors.chunked_loss._CHUNKS", 2):
+    with mock.patch("lightning_megatrain.rows.fused_loss._CHUNKS", 2):
         harness.both_ways(functools.partial(build, harness.sgd))
         assert all(loss.to_loss_gradient.verdicts.values()) and loss.to_loss_gradient.verdicts
         options = dict(settings=dict(preset="lean"), precision="bf16-mixed", gradient_clip_val=0.1)

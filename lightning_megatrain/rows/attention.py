@@ -1,0 +1,44 @@
+"""Attention by groups of heads. Its kernels' workspaces, in the backward above all, are then a fraction as large."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .stand_in import make_real, stand_ins
+
+_GROUPS = 4
+
+
+def by_heads(
+    run: Callable[..., Any],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    """``run`` is given a function and its arguments, and puts the call off if it can."""
+    kind, operands = query.device.type, [query, key, value]
+    if torch.is_autocast_enabled(kind) and torch.float64 not in (each.dtype for each in operands):
+        dtype = torch.get_autocast_dtype(kind)  # Now, so that they never exist in fp32.
+        operands = [each.to(dtype) for each in operands]
+    twins = make_real(stand_ins(operands), "attention")
+    query, key, value = operands = [twins.get(id(each), each) for each in operands]
+    has_heads = all(each.dim() == 4 and not each.is_nested for each in operands)
+    is_shared = attn_mask is None or (type(attn_mask) is Tensor and math.prod(attn_mask.shape[-3:-2]) == 1)
+    groups = math.gcd(_GROUPS, *(each.shape[1] for each in operands)) if has_heads and is_shared else 1
+    if groups == 1 or dropout_p:  # Each call would draw for itself.
+        return F.scaled_dot_product_attention(*operands, attn_mask, dropout_p, is_causal, **options)
+    parts = [
+        F.scaled_dot_product_attention(*part, attn_mask, dropout_p, is_causal, **options)
+        for part in zip(*(each.chunk(groups, 1) for each in operands), strict=True)
+    ]
+    if parts[0].is_contiguous() and query.is_contiguous():
+        return torch.cat(parts, 1)
+    return run(torch.cat, [part.transpose(1, 2) for part in parts], 2).transpose(1, 2)

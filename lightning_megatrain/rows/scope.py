@@ -1,0 +1,64 @@
+"""What deferred logits and a block in chunks do differently."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from ..torch_internals import top_saved_hooks
+from .leaves import Leaf, Values
+from .nodes import Node
+
+Staleness = Callable[[Tensor], Callable[[], bool] | None]
+"""For a weight's copy, gives what :class:`~.leaves.Values` asks. None for any other tensor."""
+
+
+class Scope:
+    """Decides where deferring starts and ends, and keeps the leaves safe from writes."""
+
+    chunk_bytes: int
+    """About the most that the values of one chunk take together."""
+    multiplies = True
+    """Whether products are put off."""
+    picks_again = True
+    """Whether picking some rows of a deferred tensor is put off, although each pick computes them again."""
+
+    def __init__(self, device: torch.device, staleness: Staleness) -> None:
+        self.device, self._staleness, self.hooks = device, staleness, top_saved_hooks()
+        """The saved-tensor hooks under which it began. A checkpoint must see the same ops when it runs again."""
+
+    @property
+    def defers(self) -> bool:
+        raise NotImplementedError
+
+    def row_dims(self, real: Tensor) -> tuple[int, ...] | None:
+        """Unless None, an op on this tensor is put off too."""
+        raise NotImplementedError
+
+    def leaf(self, real: Tensor) -> Leaf:
+        raise NotImplementedError
+
+    def _new_leaf(self, real: Tensor, values: Tensor) -> Leaf:
+        is_differentiable = real.requires_grad and torch.is_grad_enabled()
+        return Leaf(Values(values, self._staleness(real)), real if is_differentiable else None)
+
+    def hands_to_hooks(self, saved: Tensor) -> bool:
+        """Whether a real tensor that autograd saves goes to the hooks that are on."""
+        raise NotImplementedError
+
+    def is_final(self, node: Node) -> bool:
+        """Whether a result is computed at once."""
+        return False
+
+    def is_chunked(self, node: Node) -> bool:
+        """Otherwise its values and its gradient are computed whole."""
+        return True
+
+    def note(self, deferred: Tensor) -> None:
+        """Is told of each deferred tensor."""
+
+    def before_write(self, written: Iterable[Tensor]) -> None:
+        """Is told of the writes that the calls which it sees make."""
+
+    def before_whole(self, size: int, cause: str) -> None:
+        """That many bytes are about to be made, for the function of that name."""
