@@ -305,7 +305,8 @@ class Runtime:
 
     @contextlib.contextmanager
     def _in_chunks(self, tokens: int, recorder: Recorder) -> Iterator[None]:
-        recorder.chunks = Chunks(tokens, self.weights, recorder)
+        recorder.chunks, recorder.frame.is_tight = Chunks(tokens, self.weights, recorder), True
+        self._link.retire()
         with recorder.chunks.running():
             yield
 

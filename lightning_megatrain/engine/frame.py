@@ -119,6 +119,8 @@ class Frame:
         self.taken_in = -1
         self.has_user_code = False
         """A custom function's backward may write to what it saved, which a replay or a download has yet to read."""
+        self.is_tight = False
+        """Its block runs in chunks. That takes far longer than any copy, so room is worth more than overlap."""
         self._saved: list[weakref.ref[Saved]] = []
         self._needs: list[weakref.ref[Saved | Replay]] = []
         self._whole: list[weakref.ref[Fetchable]] | None = None
@@ -643,6 +645,8 @@ class Frames:
             self._on_backward()
             need.taken_in = self._backwards
             if self._weights.streams and (need is frame or not self._prefetcher.can_wait(need.inputs)):
+                if frame.is_tight:
+                    self._weights.link.retire()
                 self._prefetch(frame.position, need.inputs)
         if saved.replay is not None and frame.state is not FrameState.RESTORED:
             self._restored.append(weakref.ref(frame))
@@ -658,7 +662,11 @@ class Frames:
     def _prefetch(self, position: int | None, now: Sequence[Fetchable]) -> None:
         def pending(references: Iterable[weakref.ref[Frame]]) -> Iterator[Sequence[Fetchable]]:
             for frame in itertools.islice(filter(None, map(operator.call, references)), _FRAMES_AHEAD):
+                if frame.is_tight and not (now and frame.position == position):
+                    return
                 yield from frame.pending(self._backwards)
+                if frame.is_tight:
+                    return
 
         if position is not None:  # Without one, a replay needs nothing fetched.
             earlier = pending(reversed(self._frames[: position + 1]))

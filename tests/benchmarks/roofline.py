@@ -61,6 +61,9 @@ class Job(NamedTuple):
     settings: dict | None
     lora: int | None = None
     more_layers: int = 0
+    length: int = LENGTH
+    memory: float | None = None
+    """GiB, in place of the card's own."""
 
 
 # Each with its most milliseconds, and its most launches.
@@ -87,10 +90,14 @@ ROWS = [
 ]
 
 
+def memory_of(job):
+    return int(job.memory * GIB) if job.memory else card_of(job.card, None, None).memory
+
+
 def config_of(job):
     kind, sizes = MODELS[job.model]
     more = dict(num_hidden_layers=sizes["num_hidden_layers"] + job.more_layers, use_cache=False)
-    return T.AutoConfig.for_model(kind, **dict(tie_word_embeddings=False, max_position_embeddings=8 * K) | sizes | more)
+    return T.AutoConfig.for_model(kind, **dict(tie_word_embeddings=False, max_position_embeddings=K * K) | sizes | more)
 
 
 def build(job, host):
@@ -105,7 +112,7 @@ def build(job, host):
         host.fill(model)
         model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
     frequencies, count = 1 / torch.arange(1, model.config.vocab_size + 1), STEPS * job.micro_batches
-    ids = torch.multinomial(frequencies, count * job.tokens, replacement=True).view(count, -1, LENGTH)
+    ids = torch.multinomial(frequencies, count * job.tokens, replacement=True).view(count, -1, job.length)
     batches = [dict(input_ids=each, labels=each) for each in ids.pin_memory()]
     return Quiet(model, batches, lambda given: torch.optim.AdamW([p for p in given if p.requires_grad], fused=True))
 
@@ -210,7 +217,7 @@ def run(job):
         host = DryHost(job.ram * GIB, Hardware(card.flops, card.link, card.ram, bandwidth=card.bandwidth))
         watch = Tally(finish, card, host)
     with host.installed() if host else contextlib.nullcontext():
-        settings = harness.AUTO | (job.settings or {}) | dict(device_memory=int(0.97 * card.memory))
+        settings = harness.AUTO | (job.settings or {}) | dict(device_memory=int(0.97 * memory_of(job)))
         options = dict(precision="bf16-mixed", accumulate_grad_batches=job.micro_batches, gradient_clip_val=1.0)
         if job.settings is None:
             options["plugins"], options["precision"] = PlainPrecision("bf16-mixed", "cuda"), None
@@ -226,7 +233,7 @@ class PlainPrecision(L.pytorch.plugins.MixedPrecision):
 
 
 def result(job):
-    environment = os.environ | {"DRYCUDA_MEMORY": str(card_of(job.card, None, None).memory)}
+    environment = os.environ | {"DRYCUDA_MEMORY": str(memory_of(job))}
     done = subprocess.run(
         [sys.executable, __file__, "--job", json.dumps(job)], env=environment, **harness.CAPTURE | dict(timeout=3600)
     )
