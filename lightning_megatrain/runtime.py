@@ -25,6 +25,7 @@ from .engine.chunking import Chunker, Chunks
 from .engine.compiled import Compiler, check_toolchain
 from .engine.frame import Frames, Recorder, under_transform
 from .engine.governor import Governor
+from .engine.shortage import Shortage
 from .engine.weight import Weight, Weights
 from .estimates.budgets import Budgets
 from .estimates.summary import kept_gradients, on_ranks, placed, routing, savings, summary
@@ -116,7 +117,8 @@ class Runtime:
         self.governor = Governor(self._plan, self.weights, self._prefetcher, self._budgets.neighbours)
         self._frames = Frames(self.weights, self._prefetcher, self.governor.give_way, self._notice_backward)
         writing = contextlib.nullcontext if team is None else functools.partial(WriteOnce, team)
-        parts = self.weights, self._prefetcher, self._frames, self.governor
+        self._shortage = Shortage(self._plan, self._budgets.blocks, device)
+        parts = self.weights, self._prefetcher, self._frames, self.governor, self._shortage
         self.router = Router(*parts, self, overrides_for(device), writing)
         self._guard = Guard(
             self.weights,
@@ -205,8 +207,9 @@ class Runtime:
         self.weights.begin_turns()
         with as_host():
             self.governor.begin_step(counts=training or not self._training, trains=self._training)
+            self._shortage.begin_step(self.weights.bytes_on_device())
             self._has_aliases = self._guard.has_met_alias or has_aliases(self.weights)
-        with labelled("megatrain: forward"), self._frames.step():
+        with labelled("megatrain: forward"), self._explaining("forward"), self._frames.step():
             try:
                 yield
             finally:
@@ -219,6 +222,15 @@ class Runtime:
             self._say(placed(*self.governor.first_choice))
 
     @contextlib.contextmanager
+    def _explaining(self, place: str) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            if not any(note.startswith("megatrain") for note in getattr(error, "__notes__", ())):
+                error.add_note(f"megatrain: {self._shortage.cause(error, place, self.governor.staying_bytes)}")
+            raise
+
+    @contextlib.contextmanager
     def run_block(self, block: Block, forward: Forward, arguments: Sequence[Any], opaque: bool) -> Iterator[Call]:
         """Wraps one run of a block: plan, bind, record, close. It is ``opaque`` if the user compiled or scripted it."""
         frames, governor, outputs = self._frames, self.governor, list[Any]()
@@ -228,7 +240,7 @@ class Runtime:
         tokens = 0 if opaque or under_transform() else self._chunker.tokens(block, arguments)
         is_outermost = frames.running is None
         may_compile = not (opaque or tokens) and (frames.between is not None or in_backward())
-        with self._planned(block, arguments) as wanted:
+        with self._shortage.running(block, bool(tokens)), self._planned(block, arguments) as wanted:
             mirrored: Collection[int] = ()
             mode, first_node = frames.mode_for(block, wanted, opaque), nodes_made()
             if may_compile and self._compiler.takes(block, governor.is_measuring):
@@ -260,9 +272,16 @@ class Runtime:
         if not self.streams or frames.running is not None or in_backward() or under_transform():
             yield self._plan.activations
             return
+        if torch.is_grad_enabled():
+            governor.end_hosting()
+        elif self._has_guests(block, arguments):
+            yield "keep"
+            return
         try:
             with as_host():
                 wanted = governor.enter(block, arguments, frames.between is not None)
+                if wanted != "keep" and torch.is_grad_enabled():
+                    self._shortage.check_inputs(block, arguments, governor.stash_room)
                 if frames.between is not None and not frames.between.frame.is_empty:
                     if governor.running is not None:
                         governor.running.saved += frames.between.held_bytes()
@@ -273,10 +292,17 @@ class Runtime:
         finally:
             governor.leave()
 
+    def _has_guests(self, block: Block, arguments: Sequence[Any]) -> bool:
+        """See Note [Guests]."""
+        self.governor.has_room = False
+        with as_host(), off_tape():
+            return self.governor.guests.enter(block, lambda: self._chunker.need(block, arguments))
+
     @contextlib.contextmanager
     def _bound(self, block: Block, recorder: Recorder, is_kept: bool) -> Iterator[None]:
         """See Note [Binding] and Note [Bare layers]."""
-        if not self.streams or not block.is_layer or not self.router.is_training_thread or under_transform():
+        binds = self.streams and block.is_layer and not self.governor.guests.streams_singly
+        if not binds or not self.router.is_training_thread or under_transform():
             yield
             return
         binding = block.binding(self._device)
@@ -350,6 +376,7 @@ class Runtime:
         If an ``update_follows``, the gradients are zeroed after that.
         """
         policy, governor = self.weights.policy, self.governor
+        governor.end_hosting()
         self._prefetcher.end_forward()
         self._frames.begin_backward()
         if update_follows and self.ranks.is_alone:
@@ -364,6 +391,7 @@ class Runtime:
             policy.update_follows = update_follows
             with (
                 labelled("megatrain: backward"),
+                self._explaining("backward"),
                 self.updater.backward(loss, accumulation, early and governor.is_routine, custom),
             ):
                 yield
@@ -388,6 +416,7 @@ class Runtime:
     def _notice_backward(self) -> None:
         if self.phase is Phase.OPEN and in_backward():
             self.phase, self.weights.policy.may_wait = Phase.BACKWARD, self.governor.has_room
+            self.governor.end_hosting()
             self._prefetcher.end_forward()
             after_backward(self._end_backward)
 
@@ -428,7 +457,9 @@ class Runtime:
         """What ``optimizer.step`` calls. Lightning's closure, with the forward and the backward, runs inside this."""
         with as_host():
             self.router.indices.check()  # Under manual optimization, the step has not ended.
-        result = self.updater.step(optimizer, step, *args, **kwargs)
+        self.governor.end_hosting()
+        with self._explaining("update"):
+            result = self.updater.step(optimizer, step, *args, **kwargs)
         self.governor.sample()
         return result
 

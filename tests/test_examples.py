@@ -8,6 +8,7 @@ import harness
 import lightning as L
 import pytest
 import tiny_models
+from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from lightning_megatrain import MegaTrainStrategy
 
@@ -51,6 +52,22 @@ def test_lora(run, model, tmp_path, on_the_test_device, monkeypatch):
     run("lora.py", "--model", model, "--steps", 2)
     adapter = load_file(tmp_path / "adapter" / "adapter_model.safetensors")
     assert adapter and all(tensor.any() for tensor in adapter.values())
+
+
+@pytest.mark.parametrize("script", ["dpo.py", "distillation.py", "grpo.py"])
+def test_a_recipe_trains_as_under_plain_lightning(script, run, model, monkeypatch):
+    def trainer(strategy, **options):
+        strategy = SingleDeviceStrategy(harness.device()) if strategy == "auto" else strategy
+        return kind(accelerator=harness.device().type, strategy=strategy, **options)
+
+    kind = L.Trainer
+    monkeypatch.setattr(L, "Trainer", trainer)
+    plain, ours = (run(script, "--model", model, "--steps", 2, *more)["trainer"] for more in (["--strategy=auto"], []))
+    assert isinstance(ours.strategy, MegaTrainStrategy) and ours.global_step == 2
+    harness.assert_same(ours.callback_metrics, plain.callback_metrics)
+    harness.assert_same(ours.lightning_module.state_dict(), plain.lightning_module.state_dict())
+    moments = [state["exp_avg"] for state in ours.optimizers[0].state.values()]
+    assert moments and all(moment.any() for moment in moments)
 
 
 def test_vision(run, on_the_test_device):

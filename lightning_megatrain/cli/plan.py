@@ -72,6 +72,8 @@ def _verdict(report: Report, has_adapters: bool) -> Iterator[str]:
         )
         yield f"Use {report.preset}{lossy}. With `{imports}` and batch_size={best.batch_size}:"
     yield report.trainer
+    if report.longest:
+        yield f"Under {report.preset}, one sequence can have up to {report.longest:,} tokens."
     if report.finetune is not None and best.fits:
         yield "Or, for a file of yours:"
         yield report.finetune

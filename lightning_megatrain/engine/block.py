@@ -104,6 +104,8 @@ class Prefetcher:
         """The bytes to run ahead by, which the governor may raise."""
         self.stashes_ahead = 0
         """The same for stashes, if it is more."""
+        self.while_hosting: int | None = None
+        """Takes the place of :attr:`ahead`. See Note [Guests]."""
         self._halvings = self._used = 0
         self._next: weakref.WeakKeyDictionary[_Stop, dict[int, weakref.ref[_Stop] | None]] = weakref.WeakKeyDictionary()
         """What followed each stop, by the stop before it, since a shared norm has another successor in every layer."""
@@ -120,7 +122,12 @@ class Prefetcher:
 
     @property
     def _window(self) -> int:
-        return self.ahead >> self._halvings
+        return self.while_hosting or self.ahead >> self._halvings
+
+    def bytes_ahead(self) -> int:
+        """Of the weights that have gone up for a forward, and will not stay."""
+        pairs = (pair for uploads in self._ahead.values() for pair in uploads.items())
+        return sum(upload.tensor.nbytes for source, upload in pairs if source.load)
 
     # Forward
 
@@ -182,11 +189,12 @@ class Prefetcher:
                 break
             sources = _sources(following)
             load = sum(map(_load, sources))
-            if len(sources) > 1 and size and size + load > _LARGEST_BINDING * window:
+            if len(sources) > 1 and (size or self.while_hosting) and size + load > _LARGEST_BINDING * window:
                 break
             upcoming.append(following)
             size, count = size + load, count + max(len(sources), 1)
-        self._hold(uploads, 2 * window - size)
+        if self.while_hosting is None:
+            self._hold(uploads, 2 * window - size)
         self._ahead = {following: self._ahead[following] for following in upcoming if following in self._ahead}
         is_bound = isinstance(stop, Binding) and stop.state is BindingState.BOUND
         self._start_ahead([following for following in upcoming if following not in self._ahead], is_bound)
@@ -260,7 +268,7 @@ class Prefetcher:
 
     def _shrink(self) -> None:
         """Running ahead filled the device, so do less of it from now on."""
-        self._halvings += 1
+        self._halvings += self.while_hosting is None
         self.release()
 
     def release(self) -> None:

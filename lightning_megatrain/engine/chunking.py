@@ -34,7 +34,6 @@ from .block import Block
 from .frame import Recorder
 from .weight import Weights
 
-CHUNK_BYTES = 2**29
 _MOST_EXPERTS = 8
 """That a token is taken to visit."""
 _PER_EDGE = 2.1
@@ -97,7 +96,7 @@ class Chunker:
 class Chunks(Scope):
     """One run of a block in chunks. Its recorder owns it. See Note [Blocks in chunks]."""
 
-    chunk_bytes, picks_again = CHUNK_BYTES, False
+    picks_again = False
 
     def __init__(self, tokens: int, weights: Weights, recorder: Recorder) -> None:
         super().__init__(weights.link.device, weights.staleness)

@@ -12,6 +12,7 @@ RAM left for them. None of this changes a result.
 
 import contextlib
 import math
+import operator
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,6 +32,7 @@ from .bare import BareRun
 from .block import Block, Prefetcher
 from .eviction import left_behind
 from .frame import Frame, Recorder
+from .guests import Guests
 from .stash import Stash
 from .usage import Size, Usage
 from .weight import Source, Weight, Weights
@@ -64,6 +66,7 @@ class Governor:
         self._plan, self._weights, self._prefetcher = plan, weights, prefetcher
         self._device = weights.link.device
         self._may_plan = plan.device_budget is not None and (plan.chooses_activations or plan.chooses_residents)
+        self.guests = Guests(plan, weights, prefetcher, self._drop_residents)
         self.host_room, self._devices = 0, devices
         self.stash_room: float = math.inf
         """The RAM that stashes can have at most. A placement chooses to spend only :attr:`host_room`."""
@@ -102,7 +105,11 @@ class Governor:
 
     @property
     def is_measuring(self) -> bool:
-        return self._measures_since is not None and self._is_counted and not self._takes_only_peak
+        return (
+            self._measures_since is not None
+            and self._is_counted
+            and not (self._takes_only_peak or self.guests.is_hosting)
+        )
 
     @property
     def is_routine(self) -> bool:
@@ -135,6 +142,9 @@ class Governor:
         """``counts`` if it is of the kind that the run is planned for: a training step, if the run ``trains``."""
         if not self._weights.streams:
             return
+        if counts and trains:
+            self.end_hosting()
+        self.guests.begin_step(counts and trains)
         self._nodes_before = nodes_made()
         if self._is_counted and not self._is_lean:
             self._survived[self._level] = max(self._survived.get(self._level, 0), self._growth)
@@ -170,15 +180,24 @@ class Governor:
 
     def sample(self) -> None:
         """Read the peak often, since the user may reset it."""
-        if self._may_plan and self._measures_since is not None:
+        if self._may_plan and self._measures_since is not None and not self.guests.is_hosting:
             # A first forward has nothing to prefetch by.
             self._peak = max(self._peak, cuda.allocated_bytes(self._device, "peak") + self._plan.window)
 
     def release(self) -> None:
         """Drop the resident weights' copies until they are next used, because the user's code may want the room."""
+        self.end_hosting()
+        self._drop_residents()
+
+    def _drop_residents(self) -> None:
         for weight in self._resident:
             weight.leave_device()
         self._prefetcher.release()
+
+    def end_hosting(self) -> None:
+        """See Note [Guests]. They are no part of a step's peak."""
+        if self.guests.leave() and self._measures_since is not None:
+            torch.accelerator.reset_peak_memory_stats(self._device)
 
     # Blocks
 
@@ -323,8 +342,9 @@ class Governor:
 
     def give_way(self) -> bool:
         """Give up all that the plan holds, and plan less from now on. Returns whether it held any. Call as host."""
+        had_guests = self.guests.give_way()
         if not self._may_plan or (self._is_lean and not self._kept):
-            return False
+            return had_guests
         assert self._plan.device_budget is not None
         self._go_lean(beyond_ram=(step := int((1 - FILL) * self._plan.device_budget)))
         self._prefetcher.release()
@@ -334,7 +354,7 @@ class Governor:
 
     def make_room(self, need: int) -> int:
         """Give up what the plan holds until ``need`` more bytes fit. Returns how many were missing. Call as host."""
-        if not self._may_plan or not (self._resident or self._kept):
+        if not self._may_plan or not (self._resident or self._kept) or self.guests.is_hosting:
             return 0
         assert self._plan.device_budget is not None
         limit = int(FULL * self._plan.device_budget) - need
@@ -369,5 +389,11 @@ class Governor:
                 self._weights.link.retire()
         self._kept[:0] = staying
 
+    @property
+    def staying_bytes(self) -> int:
+        """Of the stashes that are on the device."""
+        return sum(kept.nbytes for kept in map(operator.call, self._kept) if type(kept) is Stash and kept.will_move)
+
     def close(self) -> None:
+        self.guests.leave()
         self._usages, self._placements, self._modes, self._products, self._resident = {}, {}, {}, {}, []

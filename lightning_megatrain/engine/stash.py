@@ -1,6 +1,7 @@
 """What a backward reads apart from streamed weights: copies of device tensors, and parameters that stay in place."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable
 
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from ..kernels.layout import extent
 from ..memory.link import Batch, Download, Link, Upload, still_on_device
+from ..memory.system import available_host_bytes
 from ..tensors.packed import Packed
 from ..tensors.views import View
 from ..torch_internals import as_host, holders, off_tape, version_of
+from ..units import format_size
 
 _WORTH_MOVING = 1024
 _ALIGNMENT = 64
@@ -55,7 +58,7 @@ class Stash:
         if self.will_move:
             assert self._link is not None and self._kept is not None
             with off_tape():
-                host = self._link.pool.take(self.nbytes, make_room).view(self.dtype)
+                host = self._link.pool.take(self.nbytes, functools.partial(_checked, make_room)).view(self.dtype)
                 self._host = host, self._link.download(self._kept, host)
             self._leaving, self._kept, self.will_move = weakref.ref(self._kept), None, False
 
@@ -73,6 +76,16 @@ class Stash:
             upload = self._link.upload(host, batch)
         self._upload = weakref.ref(upload)
         return upload
+
+
+def _checked(make_room: Callable[[int], None], size: int) -> None:
+    """The system would end the process instead."""
+    make_room(size)
+    if size > available_host_bytes():
+        raise MemoryError(
+            f"The RAM has no room for {format_size(size)} more of the activations that wait there for the backward. "
+            "Use shorter sequences or a smaller batch (with accumulate_grad_batches), or free some RAM."
+        )
 
 
 class Stashes:

@@ -186,7 +186,7 @@ class Weight:
     def upload_rows(self, rows: Tensor) -> Tensor:
         """Some of its rows, on the device."""
         self.await_update()
-        link, (count, width) = self.weights.link, self.host.shape
+        link, count = self.weights.link, len(self.host)
         table = self._data.view(torch.uint8).view(count, -1)
         pages.touch(table)
 
@@ -195,9 +195,16 @@ class Weight:
             self.weights.workers.run([lambda: torch.index_select(table, 0, rows, out=staged)], 2 * staged.nbytes)
 
         data = link.upload_made(len(rows) * table.shape[1], gather).view(len(rows), -1)
+        return self._as_rows(data)
+
+    def rows_from(self, travelled: Tensor, indices: Tensor) -> Tensor:
+        """The same, from its bytes on the device."""
+        return self._as_rows(travelled.view(torch.uint8).view(len(self.host), -1).index_select(0, indices))
+
+    def _as_rows(self, data: Tensor) -> Tensor:
         if self.store is None:
             return data.view(self.host.dtype)
-        like = torch.empty(len(rows), width, dtype=self.host.dtype, device="meta")
+        like = torch.empty(len(data), self.host.shape[1], dtype=self.host.dtype, device="meta")
         return _unpacked(Store(data.view(-1), self.store.codec, like.numel()), like, like.dtype)
 
     def values(self, dtype: torch.dtype) -> Tensor:
@@ -353,6 +360,10 @@ class Source:
         self.is_mirror = dtype is not weight.host.dtype
         self._upload: weakref.ref[Upload] | None = None
         self._resident: Upload | None = None
+        self._lodged: Upload | None = None
+        """It is never claimed, so it stays as it travelled."""
+        self.is_guest = False
+        """See Note [Guests]."""
         self._newest: dict[bool, weakref.ref[Reading]] = {}
         """Of the weight's present value, by whether they follow writes."""
         self._readings: list[weakref.ref[Reading]] = []
@@ -375,7 +386,15 @@ class Source:
     @property
     def load(self) -> int:
         """The bytes that holding it adds to the device's."""
-        return self.nbytes if self._resident is None else 0
+        return self.nbytes if self._resident is None and self._lodged is None else 0
+
+    @property
+    def is_packed(self) -> bool:
+        return self.weight.store is not None and self.weight.store.codec.dtype is not self.dtype
+
+    @property
+    def is_lodged(self) -> bool:
+        return self._lodged is not None
 
     def on_device(self) -> Upload | None:
         """Call :meth:`Weight.refresh` before a forward uses what this or :meth:`fetch` gave."""
@@ -383,10 +402,27 @@ class Source:
 
     def fetch(self, batch: Batch | None) -> Upload:
         if (upload := still_on_device(self._upload, batch)) is None:
-            upload = self.weight.upload(self, batch)
+            lodged = self._lodged and still_on_device(weakref.ref(self._lodged), batch)
+            upload = lodged.twin() if lodged else self.weight.upload(self, batch)
             self._upload = weakref.ref(upload)
-        self._resident = upload if self.weight.resident else None
+            self._lodged = upload.twin() if self.is_guest else None
+        elif self.is_guest and self._lodged is None and not self.is_packed:
+            self._lodged = upload.twin()
+        if not self.weight.weights.has_guests:
+            self._resident = upload if self.weight.resident else None
         return upload
+
+    def stop_lodging(self, may_stay: bool = False) -> None:
+        """It ``may_stay`` if it is resident for training."""
+        if may_stay and self._lodged is not None and self.weight.resident and not self.is_packed:
+            self._resident, self._upload = self._lodged, weakref.ref(self._lodged)
+        self._lodged, self.is_guest = None, False
+
+    def look_up(self, indices: Tensor) -> Tensor:
+        """Rows of a guest, with no need to unpack the others."""
+        self.fetch(None)
+        assert self._lodged is not None
+        return self.weight.rows_from(self._lodged.arrived(), indices)
 
     def can_prefetch(self) -> bool:
         """Not once its weight has another layout, or while an update that can be undone is under way."""
@@ -407,10 +443,10 @@ class Source:
             if (reading := reference()) is not None and (rebinding or not reading.follows_writes):
                 reading.snapshot = self.weight.values(self.dtype)
                 self._readings.remove(reference)
-        self._newest, self._upload, self._resident = {}, None, None
+        self._newest, self._upload, self._resident, self._lodged = {}, None, None, None
 
     def forget(self) -> None:
-        self._upload = self._resident = None
+        self._upload = self._resident = self._lodged = None
 
 
 class Reading:
@@ -462,6 +498,8 @@ class Weights:
         self.memory, self.window, self.streams = link.memory, link.window, link.streams
         self.copies: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[Source, int]] = weakref.WeakKeyDictionary()
         """Each copy on the device, with the epoch of its weight when it was made."""
+        self.has_guests = False
+        """No weight becomes resident for training meanwhile. See Note [Guests]."""
         self._used: set[int] = set()
         self._addresses: list[tuple[int, int, weakref.ref[Weight]]] | None = None
         """Where each weight's memory starts and ends, in order. Made when it is first needed."""
@@ -552,6 +590,11 @@ class Weights:
         if source is None or source.weight.epoch != epoch or tensor.dtype is not source.dtype or version_of(tensor):
             return None
         return source
+
+    def bytes_on_device(self) -> int:
+        """Of those that are resident, or guests."""
+        staying = (source for weight in self if weight.resident or self.has_guests for source in weight.sources)
+        return sum(each.travelling_bytes if each.is_lodged else each.nbytes for each in staying if not each.load)
 
     def staleness(self, tensor: Tensor) -> Callable[[], bool] | None:
         """For a weight's copy: whether autograd, had it saved the weight itself, would by then see other values."""

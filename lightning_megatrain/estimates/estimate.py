@@ -1,5 +1,6 @@
 """One preset's estimate, through the engine's own placement search and cost model."""
 
+import bisect
 import math
 from dataclasses import dataclass, replace
 
@@ -13,6 +14,8 @@ from .work import Batch, Machine, Training
 
 _TOKENS, _UNIFIED_TOKENS = 16_384, 512
 """In a micro-batch, unless the user says otherwise."""
+_MOST_TOKENS = 2**20
+"""In a sequence, for a model that states no limit."""
 
 
 @dataclass(frozen=True)
@@ -35,9 +38,7 @@ class Estimate:
 
 def estimate(config: MegaTrainConfig, model: Model, machine: Machine, batch: Batch, tokens: int = 0) -> Estimate:
     """For a batch of size 0, it chooses one."""
-    hardware, precision = machine.hardware, machine.card.precision
-    if precision == "16-mixed" and config.gradients == "fold":  # Which cannot wait to see whether a step overflows.
-        precision = "32-true"
+    hardware, precision = machine.hardware, _precision(config, machine)
     training = Training(model, machine, config, precision)
     hiding = _hiding_tokens(training, batch.length) if training.streams else None
     if not batch.size:
@@ -58,6 +59,23 @@ def estimate(config: MegaTrainConfig, model: Model, machine: Machine, batch: Bat
     return Estimate(
         not lacks, lacks or None, host, device, hiding, batch.size, rate, tokens / rate, bottleneck, precision
     )
+
+
+def _precision(config: MegaTrainConfig, machine: Machine) -> str:
+    """Folding cannot wait to see whether a step overflows."""
+    return "32-true" if machine.card.precision == "16-mixed" and config.gradients == "fold" else machine.card.precision
+
+
+def longest(config: MegaTrainConfig, model: Model, machine: Machine, accumulate: int) -> int:
+    """The longest single sequence that fits and that the model takes, in whole multiples of 1,024 tokens."""
+    training, most = Training(model, machine, config, _precision(config, machine)), model.longest or _MOST_TOKENS
+
+    def is_too_long(length: int) -> bool:
+        return bool(_shortages(training, Batch(1, length, accumulate)))
+
+    if not is_too_long(most):
+        return most
+    return 1024 * bisect.bisect(range(1024, most, 1024), False, key=is_too_long)
 
 
 def _hiding_tokens(training: Training, length: int) -> int:

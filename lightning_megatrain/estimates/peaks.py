@@ -11,6 +11,7 @@ from ..planning import search
 from ..planning.cost import KEEP, Placement, Workload
 from ..planning.plan import FULL, RAM_MARGIN
 from ..rows.fused_loss import chunk_rows
+from ..rows.runs import CHUNK_BYTES
 from .sizing import fixed_bytes, host_size
 from .work import Batch, Training, head_of
 
@@ -87,4 +88,6 @@ def _backward_bytes(training: Training, index: int, saved: int, batch: Batch) ->
     if isinstance(block.module, nn.Embedding):  # Only the batch's rows travel, unless something needs the whole.
         is_dense = training.config.gradients == "fold" or training.is_on_ranks or not training.streams
         return size.gradients * is_dense * (1 + training.is_on_ranks)
+    if training.is_in_chunks(index, batch):  # With fp32 sums of the gradients, and the gradient of attention's output.
+        return saved + 2 * batch.tokens * training.model.width + 2 * size.gradients + CHUNK_BYTES
     return int(_WORKING[training.has_adapters] * saved + size.gradients * (5 if training.is_on_ranks else 0.5))

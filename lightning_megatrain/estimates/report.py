@@ -13,7 +13,7 @@ from ..planning.cost import Hardware
 from ..units import parse_count, parse_size
 from . import machine as this_machine
 from .cards import Card, card_of, usual_ram_bandwidth
-from .estimate import Estimate, estimate
+from .estimate import Estimate, estimate, longest
 from .model import Model, from_count, from_pretrained, with_adapters
 from .pretrained import config_of, refusal_to_tune
 from .work import Batch, Machine
@@ -53,6 +53,8 @@ class Report:
     length: int
     accumulate: int
     presets: dict[str, Estimate]
+    longest: int
+    """The longest single sequence that the recommended preset fits, up to the model's own limit."""
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -230,6 +232,7 @@ def _report(model: Model, machine: Machine, batch: Batch, tokens: int, is_measur
         length=batch.length,
         accumulate=batch.accumulate,
         presets=presets,
+        longest=longest(configs[preset], model, machine, batch.accumulate),
     )
 
 

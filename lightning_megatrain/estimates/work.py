@@ -5,12 +5,14 @@ factors that are fitted to Transformers' Llama. So does the time of the kernels 
 taken to have Triton.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
 from ..config import MegaTrainConfig
 from ..engine.block import Block
+from ..engine.chunking import edges_of, whole_bytes
 from ..kernels.codecs import BY_SETTING, INT4, INT8, Codec
 from ..kernels.muon import ADAM
 from ..optim.costs import Loop, Trainable, update_cost
@@ -39,6 +41,8 @@ _CODEC_TRAFFIC: dict[tuple[Codec | None, bool], int] = {
     (INT4, True): 70,
 }
 """Bytes of device memory, to unpack, advance and pack one element of Muon's momentum, likewise."""
+_AROUND_ATTENTION, _BEFORE_ATTENTION = 1.25, 0.16
+"""For a layer in chunks: what attention saves, over the layer's input, and the share of a replay that makes it."""
 _LAUNCHES = 8
 """Of a forward, for each matrix."""
 
@@ -87,6 +91,8 @@ class Training:
         # A budget that the largest block does not fit is reported, and not refused.
         plan = plan_streaming(config, self.sizes, 0, None) if self.streams else plan_unified(config)
         self.window, self.activations = min(plan.window, (self.budget or 0) // 6), plan.activations
+        self._room = math.inf if self.budget is None else self.budget - max(plan.device_bytes, 3 * self.window)
+        self._edges = [edges_of(block.module) for block in self.blocks]
         self._flops_per_byte = machine.card.flops * machine.card.efficiency / machine.card.bandwidth
         self._is_fused = machine.card.accelerator == "cuda"
 
@@ -99,6 +105,14 @@ class Training:
 
     def chunks_loss(self, head: Tensor, batch: Batch) -> bool:
         return self.activations != KEEP and repays_chunks(batch.tokens, head)
+
+    def is_in_chunks(self, index: int, batch: Batch) -> bool:
+        """As the engine decides it. See Note [Blocks in chunks]."""
+        block, edges = self.blocks[index], self._edges[index]
+        if not self.streams or isinstance(block.module, nn.Embedding) or (edges and not block.is_layer):
+            return False
+        size = whole_bytes(edges, batch.tokens, self.model.width, 2 if self.mixed else 4)
+        return self.config.chunk_blocks == "always" or (self.config.chunk_blocks != "never" and size > self._room)
 
     def costs(self, batch: Batch, only_products: bool = False) -> list[BlockCost]:
         return [self._cost(index, batch, only_products) for index in range(len(self.blocks))]
@@ -116,24 +130,31 @@ class Training:
             saved = int(tokens * (_SAVED[self.mixed] * sum(m.edges for m in matrices if not m.is_adapter) + scores))
             saved -= hidden * self.has_adapters  # Frozen norms save less.
         is_chunked = head is not None and self.chunks_loss(head, batch)
-        share = FUSED_TRAFFIC if self.config.compile and block.is_layer else 1
+        share = FUSED_TRAFFIC if self.config.compile and block.is_layer and not self.is_in_chunks(index, batch) else 1
         traffic = _TRAFFIC * saved * share
         traffic += 0 if head is None else _LOGIT_TRAFFIC[self._is_fused and is_chunked] * tokens * len(head)
         others = 0 if only_products else traffic * self._flops_per_byte
+        if in_chunks := self.is_in_chunks(index, batch):  # The input, and what enters and leaves attention.
+            scores = _SCORE_BYTES * self.model.unfused_heads * batch.length * tokens
+            saved = hidden + int(_AROUND_ATTENTION * hidden * (1 if self.mixed else 2) + scores) * block.is_layer
         parameters = [] if is_table or not self.streams else list(block.module.parameters())
         # The last product's result is not needed again.
         last = 2 * tokens * next((m.active for m in reversed(matrices) if not m.is_adapter), 0)
+        again = (products - last + others) * (in_chunks and block.is_layer)  # Each chunk's backward recomputes it.
         return BlockCost(
             weights=sum(self._stored(parameter) or self._travels(parameter) for parameter in parameters),
             held=sum(map(self._travels, parameters)),
             flops=products + attention + others,
-            backward_flops=products * (1 + is_chunked) + trained + 2.5 * attention + 2 * others,
-            replay_flops=(products - last + attention + others) * block.is_layer,
+            backward_flops=products * (1 + is_chunked) + trained + 2.5 * attention + 2 * others + again,
+            replay_flops=(attention + (products - last + others) * (_BEFORE_ATTENTION if in_chunks else 1))
+            * block.is_layer,
             saved=saved,
             inputs=hidden * self.streams,
             modes=BlockCost.modes if self.streams else (self.activations,),
             launches=round(_LAUNCHES * len(matrices) * share**0.5),
-            products=self._products(matrices, tokens, attention) if block.is_layer and self.streams else (),
+            products=self._products([] if in_chunks else matrices, tokens, attention)
+            if block.is_layer and self.streams
+            else (),
         )
 
     def _products(self, matrices: list[Matrix], tokens: int, attention: float) -> tuple[Product, ...]:

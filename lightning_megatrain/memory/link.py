@@ -60,6 +60,14 @@ class Upload:
         self.event: torch.Event | None = None
         """Set if it arrives before the rest of its batch."""
 
+    def twin(self) -> "Upload":
+        """Of the same copy. Claiming one does not unpack the other."""
+        return Upload(self.tensor, self.batch, self._unpack)
+
+    def arrived(self) -> Tensor:
+        """As :meth:`claim`, but as it travelled."""
+        return Upload(self.tensor, self.batch).claim()
+
     def claim(self) -> Tensor:
         """The tensor, safe to use on the current stream."""
         if (batch := self.batch) is None:

@@ -202,13 +202,6 @@ class _MegaTrain(_Base):  # type: ignore[misc, valid-type]
                 "megatrain: `gradients: fold` updates a weight as soon as its gradient is whole. If an earlier layer "
                 "reads that weight without a gradient, set gradients='keep'."
             )
-        if isinstance(exception, torch.OutOfMemoryError):
-            exception.add_note(
-                "megatrain: if this was one block's activations, use a smaller batch (with accumulate_grad_batches) "
-                "or smaller `blocks`. activations='recompute' with resident_blocks=0 leaves the most room."
-                + " Muon also needs room for its largest matrix."
-                * (self.config.optimizer == "muon")
-            )
 
     def teardown(self) -> None:
         try:

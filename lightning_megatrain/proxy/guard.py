@@ -21,6 +21,7 @@ from torch import Tensor
 
 from ..engine.eviction import Evicted
 from ..engine.lent_input import LentInput
+from ..engine.shortage import note_failed_op
 from ..engine.weight import Weights
 from ..memory import pages
 from ..tensors.nested import are_on_device, tensors_in
@@ -134,17 +135,18 @@ class Guard(Unobtrusive):
             self.has_met_alias |= type(host) is Tensor
             weight.before_write()
 
-    def _retrying(self, facts: OpFacts, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _retrying(self, facts: OpFacts, args: Any, kwargs: dict[str, Any], may_retry: bool = True) -> Any:
         state = RandomState.before(self._device, args, kwargs) if facts.is_random and facts.can_retry else None
         try:
             return run_beneath(facts, args, kwargs, self._device)
-        except torch.OutOfMemoryError:
+        except torch.OutOfMemoryError as error:
             with as_host():
-                if not facts.can_retry or not self._give_way():
+                if not (facts.can_retry and may_retry) or not self._give_way():
+                    note_failed_op(error, facts.op.name().removeprefix("aten::").partition(".")[0], args)
                     raise
         if state is not None:
             state.rewind()
-        return run_beneath(facts, args, kwargs, self._device)
+        return self._retrying(facts, args, kwargs, may_retry=False)
 
 
 def _is_borrowed(storage: torch.UntypedStorage) -> bool:

@@ -307,6 +307,8 @@ def _look_up_rows(router: Router, indices: Tensor, table: Tensor, **options: Any
     if padding is not None and not -count <= padding < count:
         return None
     with as_host(), off_tape():
+        if (looked_up := router.look_up_on_device(weight, indices)) is not None:
+            return looked_up
         known = router.indices.on_host(indices) if router.in_step else None
         used, places = (indices if known is None else known).unique(return_inverse=True)
         rows, places = used.cpu().long(), places if known is None else router.weights.link.upload_copy(places)

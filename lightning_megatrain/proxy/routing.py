@@ -26,6 +26,7 @@ from torch import Tensor, nn
 from ..engine.block import Prefetcher
 from ..engine.frame import Frames, Recorder
 from ..engine.governor import Governor
+from ..engine.shortage import Shortage
 from ..engine.weight import Source, Weight, Weights
 from ..kernels.layout import is_dense
 from ..memory.arena import Purpose
@@ -78,6 +79,7 @@ class Router(Handler):
         prefetcher: Prefetcher,
         frames: Frames,
         governor: Governor,
+        shortage: Shortage,
         receiver: Receiver,
         overrides: Mapping[str, Override],
         writing: Callable[[], contextlib.AbstractContextManager[object]],
@@ -85,14 +87,13 @@ class Router(Handler):
         """``overrides`` need more than the rules above, and go by name. ``writing`` wraps each call on the host."""
         self.weights, self.governor, self.device = weights, governor, weights.link.device
         self.receiver: Receiver | None = receiver
+        self._shortage = shortage
         self._prefetcher, self._frames, self._overrides, self._writing = prefetcher, frames, overrides, writing
         self._kind, self.classes = self.device.type, HostClasses(self)
         self.ties = Ties(weights, lambda host, values: self.on_host(Tensor.copy_, (host, values), {}))
         self.indices = KnownIndices(weights.link)
         self.in_optimizer = False
         """The ``step`` of one of the user's own is running."""
-        self.whole_logits: tuple[int, str] | None = None
-        """The bytes of the last deferred logits that this step has made whole, and the function that needed them."""
         self.has_other_threads = False
         """Whether any thread but the training one has used a host tensor."""
 
@@ -328,6 +329,8 @@ class Router(Handler):
     def _hand_out(self, source: Source, upload: Upload, differentiable: bool) -> Tensor:
         """Call as host, and off the tape."""
         self._note_use(source.weight, differentiable)
+        if not torch.is_grad_enabled():
+            self.governor.guests.note(source)
         copy = upload.claim() if source.weight.store is None else retried(upload.claim, self.governor.give_way)
         if differentiable:
             copy = _use(source.weight.parameter, (copy, source, self, None))
@@ -344,6 +347,18 @@ class Router(Handler):
             self.weights.take_turn(weight)
             if not differentiable:
                 weight.note_detour()
+
+    def look_up_on_device(self, weight: Weight, indices: Tensor) -> Tensor | None:
+        """For a table that is a guest. Call as host."""
+        if torch.is_grad_enabled():
+            return None
+        self.governor.guests.note(source := weight.source(), only_rows=True)
+        if not source.is_guest:
+            return None
+        self._note_use(weight, False)
+        with off_tape(), contextlib.suppress(torch.OutOfMemoryError):
+            return source.look_up(indices.reshape(-1)).view(*indices.shape, -1)
+        return None
 
     def bring_rows(self, weight: Weight, rows: Tensor) -> Tensor:
         """As :meth:`bring`, for some rows of a weight. Call as host, and off the tape."""
@@ -366,7 +381,7 @@ class Router(Handler):
                 self.governor.note_weight(source, flops, recomputed=isinstance(result, StandIn))
 
     def before_whole_logits(self, size: int, cause: str) -> None:
-        self.whole_logits = size, cause
+        self._shortage.whole_logits = size, cause
         with as_host():
             self.governor.make_room(2 * size)
 

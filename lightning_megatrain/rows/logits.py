@@ -22,13 +22,10 @@ from .leaves import Leaf
 from .nodes import Node
 from .scope import Scope, Staleness
 
-CHUNK_BYTES = 2**30
 _FEWEST_CLASSES, _FEWEST_ROWS = 1024, 128
 
 
 class _Logits(Scope):
-    chunk_bytes = CHUNK_BYTES
-
     def __init__(self, hidden: Tensor, staleness: Staleness, before_whole: Callable[[int, str], object]) -> None:
         super().__init__(hidden.device, staleness)
         self._width, self._before_whole = hidden.shape[-1], before_whole

@@ -29,22 +29,24 @@ from .leaves import Leaf
 from .nodes import Chunk, Node, Picked, Product, Source, graph
 
 _CHUNKS = 16
+CHUNK_BYTES = 2**29
+"""About the most that the values of one chunk take together."""
 
 
-def chunk_rows(rows: int, row_bytes: int, depth: int, most_bytes: int) -> int:
+def chunk_rows(rows: int, row_bytes: int, depth: int) -> int:
     """By the shapes alone, since the chunks decide the rounding.
 
     Beside the ``depth`` of a product, short ones spend their time summing its matrix's gradient.
     """
-    return max(min(max(-(-rows // _CHUNKS), depth // 4), most_bytes // max(row_bytes, 1)), 1)
+    return max(min(max(-(-rows // _CHUNKS), depth // 4), CHUNK_BYTES // max(row_bytes, 1)), 1)
 
 
-def _chunks(outputs: Sequence[Node], most_bytes: int, device: torch.device) -> Iterator[slice]:
+def _chunks(outputs: Sequence[Node], device: torch.device) -> Iterator[slice]:
     nodes, count, heap = graph(outputs), outputs[0].count, Heap(device)
     computed = (node for node in nodes if node.dims and not isinstance(node, Picked | Source))
     row_bytes = sum(nodes[node] * node.width * node.dtype.itemsize for node in computed)
     depth = max((min(node.width, node.parents[0].width) for node in nodes if isinstance(node, Product)), default=0)
-    for rows in pieces(count, chunk_rows(count, row_bytes, depth, most_bytes)) if count else [slice(0, 0)]:
+    for rows in pieces(count, chunk_rows(count, row_bytes, depth)) if count else [slice(0, 0)]:
         yield rows
         heap.check()
 
@@ -63,14 +65,14 @@ def _plainly() -> Iterator[None]:
         yield
 
 
-def fill(nodes: Sequence[Node], targets: Sequence[Tensor], most_bytes: int) -> None:
+def fill(nodes: Sequence[Node], targets: Sequence[Tensor]) -> None:
     """Write each node's values to a tensor of its shape. What the nodes share is computed once."""
     with _plainly():
         for group in _by_count(nodes):
             if len(group) == 1 and (loss := fused_loss.behind(nodes[group[0]])):
                 targets[group[0]].copy_(loss.losses().view(targets[group[0]].shape))
                 continue
-            for rows in _chunks([nodes[index] for index in group], most_bytes, targets[0].device):
+            for rows in _chunks([nodes[index] for index in group], targets[0].device):
                 chunk = Chunk()
                 for index in group:
                     nodes[index].write(targets[index], rows, chunk.of(nodes[index], rows))
@@ -88,10 +90,10 @@ def at_once(node: Node, blank: Tensor) -> Tensor:
         return whole
 
 
-def with_history(values: Sequence[Tensor], stand_ins: Sequence[Tensor], nodes: Any, most_bytes: int) -> list[Tensor]:
+def with_history(values: Sequence[Tensor], stand_ins: Sequence[Tensor], nodes: Any) -> list[Tensor]:
     """Real tensors for stand-ins. With ``nodes`` their gradients go to the leaves in chunks, if nobody can tell."""
     tokens = [leaf.token for leaf in _leaves(nodes or ()) if leaf.token is not None]
-    return list(native_apply(_Chunked)((values, nodes, most_bytes), *stand_ins, *tokens))
+    return list(native_apply(_Chunked)((values, nodes), *stand_ins, *tokens))
 
 
 def _leaves(outputs: Sequence[Node]) -> list[Leaf]:
@@ -103,7 +105,7 @@ class _Chunked(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, given: Any, *_: Tensor) -> tuple[Tensor, ...]:
-        values, ctx.nodes, ctx.most_bytes = given
+        values, ctx.nodes = given
         ctx.set_materialize_grads(False)
         return tuple(tensor.data for tensor in values)
 
@@ -115,7 +117,7 @@ class _Chunked(torch.autograd.Function):
         if not pairs or not _is_unseen(*zip(*pairs, strict=True)):
             return None, *gradients, *nothing
         for group in _by_count([node for node, _ in pairs]):
-            _backward([pairs[index] for index in group], ctx.most_bytes)
+            _backward([pairs[index] for index in group])
         return None, *(None for _ in gradients), *nothing
 
 
@@ -133,7 +135,7 @@ def _unread(outputs: Sequence[Node]) -> set[Node]:
     return nodes.keys() - read
 
 
-def _backward(pairs: Sequence[tuple[Node, Tensor]], most_bytes: int) -> None:
+def _backward(pairs: Sequence[tuple[Node, Tensor]]) -> None:
     outputs, wanted = [node for node, _ in pairs], set[Leaf]()
     for leaf in _leaves(outputs):
         leaf.values.get()  # Here, and not in the backward of a chunk.
@@ -146,7 +148,7 @@ def _backward(pairs: Sequence[tuple[Node, Tensor]], most_bytes: int) -> None:
             loss.backward(pairs[0][1].reshape(-1), wanted)
             return
         unread = _unread(outputs)
-        for rows in _chunks(outputs, most_bytes, pairs[0][1].device):
+        for rows in _chunks(outputs, pairs[0][1].device):
             _backward_of(Chunk(wanted, unread), pairs, rows)
 
 

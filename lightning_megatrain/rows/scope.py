@@ -16,8 +16,6 @@ Staleness = Callable[[Tensor], Callable[[], bool] | None]
 class Scope:
     """Decides where deferring starts and ends, and keeps the leaves safe from writes."""
 
-    chunk_bytes: int
-    """About the most that the values of one chunk take together."""
     multiplies = True
     """Whether products are put off."""
     picks_again = True

@@ -155,7 +155,7 @@ def compute(tensors: Iterable[StandIn], cause: str) -> None:
     if chunked := [memory for memory in memories if memory.is_chunked]:
         nodes: Any = [memory.node for memory in chunked]
         with torch.inference_mode(any(memory.is_inference for memory in chunked)):
-            runs.fill(nodes, [made[memory] for memory in chunked], chunked[0].scope.chunk_bytes)
+            runs.fill(nodes, [made[memory] for memory in chunked])
     for memory, values in made.items():
         memory.values, memory.node = values, None
 
@@ -187,8 +187,8 @@ def _give_twins(tensors: Sequence[StandIn]) -> None:
     for group, nodes in ((chunked, [tensor.node for tensor in chunked]), *(([tensor], None) for tensor in whole)):
         if group:
             with torch.inference_mode(False), torch.enable_grad():
-                values, size = [tensor.real_values() for tensor in group], group[0].memory.scope.chunk_bytes
-                twins |= dict(zip(map(id, group), runs.with_history(values, group, nodes, size), strict=True))
+                values = [tensor.real_values() for tensor in group]
+                twins |= dict(zip(map(id, group), runs.with_history(values, group, nodes), strict=True))
     for tensor in tensors:
         tensor._twin, tensor.node = (twins[id(tensor)], twins[id(tensor)].grad_fn, tensor.grad_fn), None
 

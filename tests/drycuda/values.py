@@ -152,7 +152,9 @@ def _seed(arguments: list[Any]) -> int:
 
 def _is_large(*values: Any) -> bool:
     tensors = (each for each in tree_leaves(values) if isinstance(each, Tensor))
-    return any(each.numel() > _largest and each.dtype is not torch.int64 for each in tensors)
+    # A long sequence has a flag for each token, by which Transformers decides whether it needs a mask.
+    limits = {torch.int64: 2**62, torch.bool: 16 * _largest}
+    return any(each.numel() > limits.get(each.dtype, _largest) for each in tensors)
 
 
 def _widened(value: Any) -> Any:

@@ -182,8 +182,10 @@ class Tuning:
                     devices=flags.devices,
                     precision=chosen["precision"],
                 )
-            except torch.OutOfMemoryError:
-                raise MemoryError("The GPU ran out of memory. Lower --batch-size or --length.") from None
+            except torch.OutOfMemoryError as error:
+                cause = "".join(getattr(error, "__notes__", [])[:1]).removeprefix("megatrain: ").partition(". ")[0]
+                said = f" ({cause})" if cause else ""
+                raise MemoryError(f"The GPU ran out of memory{said}. Lower --batch-size or --length.") from None
         return keeper
 
     def _show_sample(self, tokenizer: Any, rows: Rows, sample: list[int] | str) -> None:
