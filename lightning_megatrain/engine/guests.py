@@ -10,6 +10,8 @@ next forward with gradients, backward or update. None of this changes a result.
 
 from collections.abc import Callable
 
+import torch
+
 from ..memory import cuda
 from ..planning.plan import FILL, Plan
 from .block import Block, Prefetcher
@@ -34,7 +36,6 @@ class Guests:
         self._used: dict[Source, bool] = {}
         """With whether only rows of it were."""
         self._guests: list[Source] = []
-        self._arriving: list[Source] = []
         self._planned_for: tuple[int, int] | None = None
         self._first: Block | None = None
         self._slack = self._step = self._working = self._reserve = 0
@@ -81,10 +82,8 @@ class Guests:
             self._set_pace(is_decoding)
 
     def _in_use(self) -> int:
-        """Once all guests have arrived, and without what streams."""
-        self._arriving = [guest for guest in self._arriving if guest.is_guest and not guest.is_lodged]
-        arriving = sum(guest.travelling_bytes for guest in self._arriving)
-        return cuda.allocated_bytes(self._weights.link.device) + arriving - self._prefetcher.bytes_ahead()
+        """Without what streams."""
+        return cuda.allocated_bytes(self._weights.link.device) - self._prefetcher.bytes_ahead()
 
     def _passing(self, largest: int, is_decoding: bool) -> int:
         """The room to stream weights of up to that size."""
@@ -95,7 +94,7 @@ class Guests:
 
     def _choose(self, limit: int, is_decoding: bool) -> None:
         """The largest first, since streaming those would take the most room. Tables of rows get what is left."""
-        self._planned_for, self._arriving = (len(self._used), is_decoding), []
+        self._planned_for = len(self._used), is_decoding
         self._prefetcher.release()
 
         def candidates() -> tuple[int, list[Source]]:
@@ -119,10 +118,24 @@ class Guests:
                 chosen, room = [*chosen, table], room - table.travelling_bytes
         for source in set(self._guests).difference(chosen):
             source.stop_lodging()
-        for source in chosen:
-            source.is_guest = True
-        self._guests, self._arriving = chosen, chosen.copy()
+        self._bring(chosen, limit)
         self._set_pace(is_decoding)
+
+    def _bring(self, chosen: list[Source], limit: int) -> None:
+        """All at once and the largest first. Among the weights that stream, they would leave holes."""
+        device, self._guests = self._weights.link.device, []
+        missing = sum(source.travelling_bytes for source in chosen if not source.is_lodged)
+        if missing and cuda.reserved_bytes(device) + missing > limit:
+            torch.accelerator.empty_cache()
+        for source in chosen:
+            source.weight.refresh()
+            source.is_guest = source.can_prefetch()
+            try:
+                if source.is_guest:
+                    source.fetch(None)
+                    self._guests.append(source)
+            except torch.OutOfMemoryError:
+                source.stop_lodging()
 
     def _set_pace(self, is_decoding: bool) -> None:
         streamed = (s.travelling_bytes for s, rows in self._used.items() if s.load and not (rows or s.is_guest))

@@ -33,11 +33,12 @@ def by_heads(
     has_heads = all(each.dim() == 4 and not each.is_nested for each in operands)
     is_shared = attn_mask is None or (type(attn_mask) is Tensor and math.prod(attn_mask.shape[-3:-2]) == 1)
     groups = math.gcd(_GROUPS, *(each.shape[1] for each in operands)) if has_heads and is_shared else 1
+    options |= dict(attn_mask=attn_mask, dropout_p=dropout_p, is_causal=is_causal)
     if groups == 1 or dropout_p:  # Each call would draw for itself.
-        return F.scaled_dot_product_attention(*operands, attn_mask, dropout_p, is_causal, **options)
+        return F.scaled_dot_product_attention(query, key, value, **options)
     parts = [
-        F.scaled_dot_product_attention(*part, attn_mask, dropout_p, is_causal, **options)
-        for part in zip(*(each.chunk(groups, 1) for each in operands), strict=True)
+        F.scaled_dot_product_attention(queries, keys, values, **options)
+        for queries, keys, values in zip(*(each.chunk(groups, 1) for each in operands), strict=True)
     ]
     if parts[0].is_contiguous() and query.is_contiguous():
         return torch.cat(parts, 1)

@@ -56,7 +56,7 @@ class Loss(Step):
         for pick in found[1]:
             places = pick.parent_rows(places)  # type: ignore[assignment]
         matrix, *bias = (leaf.values.get() for leaf in product.leaves)
-        return product, places, [Chunk().of(product.parents[0], places), matrix.T, *(bias or [None])], target
+        return product, places, [Chunk().of(product.parents[0], places), matrix.T, next(iter(bias), None)], target
 
     def losses(self) -> Tensor:
         _, _, (hidden, weight, bias), target = self._operands()
@@ -66,7 +66,7 @@ class Loss(Step):
     def backward(self, upstream: Tensor, wanted: Container[Leaf]) -> None:
         product, places, operands, target = self._operands()
         source: Any = product.parents[0]
-        leaves = [source.leaves[0], *product.leaves, None][:3]
+        leaves: Any = [source.leaves[0], *product.leaves, None][:3]
         assert self._sums is not None
         given = self._sums, target, upstream.masked_fill(target == self.ignored, 0.0)
         of_hidden, of_weight, of_bias = _backward(operands, [leaf in wanted for leaf in leaves], *given)

@@ -191,7 +191,7 @@ class Call:
         places: Tensor | int = start
         if not _is_run(rows):
             numbers = torch.arange(parent.count, device=self._scope.device)
-            places = numbers.as_strided(*zip(*rows, strict=True), start).reshape(-1)
+            places = numbers.as_strided([size for size, _ in rows], [stride for _, stride in rows], start).reshape(-1)
         is_whole = _is_run(features) and math.prod(size for size, _ in features) == width
         part = None if is_whole else ([size for size, _ in features], [stride for _, stride in features], offset)
         return Picked(view, dims, parent, places, part)
@@ -208,7 +208,8 @@ class Call:
 
     def _along(self) -> Result:
         """Ops along some dimensions, which may remove those, or add one."""
-        first, along = self._tensors[0], self._given.get("dim", self._given.get("dims"))
+        along: Any = self._given.get("dim", self._given.get("dims"))
+        first = self._tensors[0]
         rank, adds = first.dim(), self._name == "stack"
         _require(rank and along not in (None, []) and all(tensor.dim() in (0, rank) for tensor in self._tensors))
         dims, blanks = self._shared_dims(rank), self._on_blanks()

@@ -68,7 +68,7 @@ class StandIn(Tensor):
 
     @classmethod
     def of(cls, node: Node | None, blank: Tensor, memory: Memory) -> Any:
-        options = dict(storage_offset=blank.storage_offset(), dtype=blank.dtype, device=memory.scope.device)
+        options: Any = dict(storage_offset=blank.storage_offset(), dtype=blank.dtype, device=memory.scope.device)
         with off_tape(), torch.inference_mode(memory.is_inference):
             tensor = make_wrapper(cls, blank.shape, blank.stride(), **options)
         forbid_pointer(tensor)
