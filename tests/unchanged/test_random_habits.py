@@ -181,11 +181,12 @@ class Unannounced(TorchDispatchMode):
 
 
 class Habitual(Validated, Task):
-    def __init__(self, script, optimizer, on_logits):
+    def __init__(self, script, optimizer, on_logits, of_logits):
         layers = nn.Sequential(*(Layer(WIDTH) for _ in range(3)))
         super().__init__(layers, list(torch.randint(CLASSES, (STEPS, 4, 32))), optimizer)
         self.embed, self.head = nn.Embedding(CLASSES, WIDTH), nn.Linear(WIDTH, CLASSES, bias=False)
         self.script, self.on_logits, self.held, self.stack = script, on_logits, [], contextlib.ExitStack()
+        self.of_logits = of_logits
         for point in {point for _, point, *_ in script if point.startswith("on_")}:
             setattr(self, point, lambda *_, point=point: self.at(point))
 
@@ -205,7 +206,7 @@ class Habitual(Validated, Task):
             ):
                 x.register_hook(lambda _: self.at("in a tensor hook"))
         logits = self.on_logits(self.head(self.net[1:](x)))
-        return F.cross_entropy(logits.flatten(0, 1).float(), tokens.flatten())
+        return self.of_logits(self, logits, tokens)
 
 
 def fit(trainer, task):
@@ -218,7 +219,30 @@ def fit(trainer, task):
     return "raised"
 
 
+def cross_entropy(task, logits, tokens):
+    return F.cross_entropy(logits.flatten(0, 1).float(), tokens.flatten())
+
+
+def against_a_reference(task, logits, tokens):
+    with torch.no_grad():
+        reference = task.head(task.net[1:](task.embed(tokens.flip(0)))).float().softmax(-1)
+    return F.kl_div(logits.float().log_softmax(-1), reference, reduction="sum") / tokens.numel()
+
+
+def with_a_bonus(task, logits, tokens):
+    scores = logits.float().log_softmax(-1)
+    return 0.1 * (scores.exp() * scores).sum(-1).mean() - scores.gather(-1, tokens[..., None]).mean()
+
+
+def after_generating(task, logits, tokens):
+    with torch.no_grad():
+        for token in tokens[0, :3]:
+            task.note(task.head(task.net(task.embed(token[None]))).float().logsumexp(-1))
+    return cross_entropy(task, logits, tokens)
+
+
 ON_LOGITS = [lambda z: z, lambda z: z, test_bypasses.SoftCap.apply, test_bypasses.scripted("return z * 0.5")]
+OF_LOGITS = [cross_entropy, cross_entropy, against_a_reference, with_a_bonus, after_generating]
 OPTIMIZERS = [adamw, adamw, adamw, sgd, lambda parameters: test_aliases.Lookahead(parameters, lr=1e-3, eps=1e-4)]
 PRECISIONS = {"32-true": 2e-4, "64-true": 2e-4, "bf16-mixed": 2**-5, "16-mixed": 2**-7, "bf16-true": 2**-3}
 """How far a tensor may be from plain Lightning's, as a share of its largest element."""
@@ -240,7 +264,9 @@ def draw(seed, where):
         settings = settings | dict(host_memory=SHORT_OF_RAM)
         options |= dict(precision=rng.choice(["bf16-mixed", "16-mixed"]), accumulate_grad_batches=1)
     arguments = script, rng.choice(OPTIMIZERS), rng.choice(ON_LOGITS)
-    return lambda: Habitual(*arguments), settings, options
+    of_logits = rng.choice(OF_LOGITS)
+    settings = settings | (dict(chunk_blocks="always") if rng.random() < 0.3 else {})
+    return lambda: Habitual(*arguments, of_logits), settings, options
 
 
 def assert_near(ours, plain, share, path=""):
