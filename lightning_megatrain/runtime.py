@@ -124,7 +124,7 @@ class Runtime:
             self.weights,
             self.router.ties,
             self.router.indices,
-            self._frames.lent_input,
+            self._frames.before_write,
             self.router.prepare,
             self.governor.give_way,
         )
@@ -238,7 +238,7 @@ class Runtime:
             yield forward, outputs
             return
         tokens = 0 if opaque or under_transform() else self._chunker.tokens(block, arguments)
-        is_outermost = frames.running is None
+        is_outermost, is_checkpointed = frames.running is None, bool(tokens) and frames.is_checkpointed
         may_compile = not (opaque or tokens) and (frames.between is not None or in_backward())
         with self._shortage.running(block, bool(tokens)), self._planned(block, arguments) as wanted:
             mirrored: Collection[int] = ()
@@ -251,7 +251,9 @@ class Runtime:
                 with (
                     self._bound(block, recorder, is_outermost and not (opaque or tokens) and mode == wanted == "keep"),
                     frames.watching(block, recorder, mode, arguments, self._guard.aside()),
-                    self._in_chunks(tokens, recorder) if tokens else self._around(block, opaque, mirrored),
+                    self._in_chunks(tokens, recorder, mode, is_checkpointed)
+                    if tokens
+                    else self._around(block, opaque, mirrored),
                 ):
                     yield forward, outputs
                 if may_compile and not opaque:
@@ -330,10 +332,10 @@ class Runtime:
         self._prefetcher.learn(binding, recorder.fetched)
 
     @contextlib.contextmanager
-    def _in_chunks(self, tokens: int, recorder: Recorder) -> Iterator[None]:
+    def _in_chunks(self, tokens: int, recorder: Recorder, mode: str, is_checkpointed: bool) -> Iterator[None]:
         recorder.chunks, recorder.frame.is_tight = Chunks(tokens, self.weights, recorder), True
         self._link.retire()
-        with recorder.chunks.running():
+        with recorder.chunks.running(mode == "keep", is_checkpointed):
             yield
 
     def _around(self, block: Block, opaque: bool, mirrored: Collection[int]) -> contextlib.AbstractContextManager[Any]:
@@ -365,7 +367,7 @@ class Runtime:
         if self._frames.running is not None:
             self._frames.running.functions.add(function)
             if self._frames.running.chunks is not None and self.router.is_training_thread:
-                self._frames.running.chunks.before_custom_function()
+                self._frames.running.chunks.copy_leaves()
 
     # Backward
 

@@ -16,7 +16,7 @@ from lightning_megatrain.estimates.peaks import RUNTIME
 from lightning_megatrain.memory import arena, pages
 from lightning_megatrain.optim.fold import Folder
 
-_SMALL, _LARGEST, _MOST_PRIVATE = 2**21, 2**33, 9 * 2**30
+_SMALL, _LARGEST, _MOST_PRIVATE = 2**21, 2**35, 9 * 2**30
 
 
 class DryHost:

@@ -25,11 +25,11 @@ from ..rows import attention
 from ..rows.deferred import call, is_torch_op
 from ..rows.leaves import Leaf, Values
 from ..rows.scope import Scope
-from ..rows.stand_in import StandIn, make_real
+from ..rows.stand_in import StandIn, compute, make_real, stand_ins
 from ..tensors.nested import tensors_in
 from ..tensors.torch_functions import Role, role_of
 from ..tensors.views import as_it_is_now, is_describable
-from ..torch_internals import as_host, asks_torch_function, in_custom_forward, top_saved_hooks, version_of
+from ..torch_internals import as_host, asks_torch_function, in_custom_forward, storage_id, top_saved_hooks, version_of
 from .block import Block
 from .frame import Recorder
 from .weight import Weights
@@ -96,7 +96,7 @@ class Chunker:
 class Chunks(Scope):
     """One run of a block in chunks. Its recorder owns it. See Note [Blocks in chunks]."""
 
-    picks_again = False
+    is_shallow = False
 
     def __init__(self, tokens: int, weights: Weights, recorder: Recorder) -> None:
         super().__init__(weights.link.device, weights.staleness)
@@ -109,14 +109,22 @@ class Chunks(Scope):
         self._saved: list[Values] = []
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """What the block has returned or left anywhere gets its values, and the leaves go to the frame."""
+    def running(self, is_kept: bool = False, is_checkpointed: bool = False) -> Iterator[None]:
+        """What the block has returned or left anywhere gets its values, and the leaves go to the frame.
+
+        A frame that ``is_kept`` makes no copies, and the caller may write to what autograd would not have saved.
+        """
         try:
             with _Watching(self):
                 yield
-            make_real([each for each in self._deferred.values() if isinstance(each, StandIn)], "the block's end")
+            with as_host():
+                compute(left := stand_ins(list(self._deferred.values())), "the block's end")
+                for tensor in left:
+                    make_real([tensor], "the block's end")
+                if is_kept and not is_checkpointed and self._saved:
+                    self.copy_leaves()
             for values in self._saved if self.hooks else ():
-                values.put_away(*self.hooks)
+                values.put_away(*self.hooks, once=is_checkpointed)
         finally:
             self._is_open, self._leaves, self._saved = False, {}, []
 
@@ -124,13 +132,12 @@ class Chunks(Scope):
         if function is F.scaled_dot_product_attention and self.defers:
             return attention.by_heads(lambda function, *args: call(self, function, args, {}), *args, **kwargs)
         if role_of(function) is Role.FACT or not is_torch_op(function) or not self.defers:
-            self.before_write(tensors_in((args, kwargs)) if role_of(function) is Role.WRITE else ())
             return function(*args, **kwargs)
         return call(self, function, args, kwargs)
 
     @property
     def defers(self) -> bool:
-        return self._is_open and top_saved_hooks() == self.hooks and not in_custom_forward()
+        return self._is_open and top_saved_hooks() == self.hooks and not in_custom_forward() and super().defers
 
     def row_dims(self, real: Tensor) -> tuple[int, ...] | None:
         """Those that count the block's tokens, or a multiple of them, as experts' inputs do."""
@@ -144,7 +151,16 @@ class Chunks(Scope):
         return None
 
     def leaf(self, real: Tensor) -> Leaf:
-        key = id(real), 0 if real.is_inference() else version_of(real), torch.is_grad_enabled(), real.requires_grad
+        if real.device != self.device:  # A scalar on the host, which NumPy could write to.
+            return self._new_leaf(real, real.clone())
+        place = storage_id(real.untyped_storage()), real.storage_offset(), real.shape, real.stride()
+        key = (
+            id(real),
+            place,
+            0 if real.is_inference() else version_of(real),
+            torch.is_grad_enabled(),
+            real.requires_grad,
+        )
         if (known := self._leaves.get(key)) and known[0]() is real and (leaf := known[1]()):
             return leaf
         leaf, recorder = self._new_leaf(real, real), self._recorder()
@@ -167,11 +183,11 @@ class Chunks(Scope):
         with as_host():
             targets = [each.memory.values if isinstance(each, StandIn) else each for each in written]
             storages = {each.untyped_storage() for each in targets if each is not None and is_describable(each)}
-            if storages:
+            if storages and self._is_open:
                 self._copy([values for values in self._exposed if values.get().untyped_storage() in storages])
 
-    def before_custom_function(self) -> None:
-        """Its kernels may write to anything that it is given."""
+    def copy_leaves(self) -> None:
+        """Before writes that it could not see, such as those of a custom function's kernels."""
         with as_host():
             self._copy([values for values in self._exposed if self._staleness(values.get()) is None])
 

@@ -549,6 +549,15 @@ class Frames:
         recorder.offload([view.base for view in views])
         Eviction(group, views, tape.replay(slots) if tape and (slots := _slots(views)) else None, self._blank)
 
+    def before_write(self, written: Sequence[Tensor]) -> None:
+        """The guard has seen a write, which a version may not show. Call as host."""
+        self.lent_input.before_write(written)
+        if self.running is not None and self.running.chunks is not None:
+            self.running.chunks.before_write(written)
+        if self._previous is not None and (self.running is None or self.running.stashes is not self._previous[1]):
+            for tensor in filter(is_describable, written):
+                self._previous[1].forget(tensor.untyped_storage())
+
     def _share_arguments(self, block: Block, recorder: Recorder, arguments: Sequence[Any]) -> None:
         """A mask or a rotary table that is passed to one block after another is stashed once."""
         tensors = [tensor for tensor in tensors_in(arguments) if recorder.can_move(tensor)]

@@ -418,11 +418,12 @@ class Source:
             self._resident, self._upload = self._lodged, weakref.ref(self._lodged)
         self._lodged, self.is_guest = None, False
 
-    def look_up(self, indices: Tensor) -> Tensor:
+    def look_up(self, indices: Tensor) -> Tensor | None:
         """Rows of a guest, with no need to unpack the others."""
         self.fetch(None)
-        assert self._lodged is not None
-        return self.weight.rows_from(self._lodged.arrived(), indices)
+        if self._lodged is None:
+            return None
+        return self.weight.rows_from(self._lodged.arrived(), indices.reshape(-1)).view(*indices.shape, -1)
 
     def can_prefetch(self) -> bool:
         """Not once its weight has another layout, or while an update that can be undone is under way."""

@@ -59,7 +59,7 @@ def device_bytes(training: Training, workload: Workload, placement: Placement, b
     scratch = max((_muon_bytes(training, weight) for weight in training.trainables(batch)), default=0)
     kept, peak = 0, scratch
     for index, block in enumerate(blocks):
-        beside = scratch * (folds and training.blocks[index].is_layer)
+        beside = scratch * (folds and training.blocks[index].is_layer and not training.is_in_chunks(index, batch))
         peak = max(peak, kept + _backward_bytes(training, index, block.saved, batch) + beside)
         kept += block.saved * (placement.activations[index] == KEEP)
     hidden = 2 * 4 * batch.tokens * training.model.width
@@ -82,12 +82,14 @@ def _backward_bytes(training: Training, index: int, saved: int, batch: Batch) ->
     block, size = training.blocks[index], training.sizes[index]
     if (head := head_of(block)) is not None and not training.chunks_loss(head, batch):
         return int(_LOGIT_BYTES * batch.tokens * len(head)) + size.gradients * (not training.streams)
+    if head is not None and training.is_fused:  # One chunk of 16-bit logits, and no sum in fp32.
+        return 2 * chunk_rows(batch.tokens, head) * len(head) + size.need + 2 * saved
     if head is not None:
         chunk = max(int(_LOGIT_BYTES * chunk_rows(batch.tokens, head) * len(head)), size.gradients)
         return chunk + size.weights + head.nbytes * head.requires_grad + 2 * saved
     if isinstance(block.module, nn.Embedding):  # Only the batch's rows travel, unless something needs the whole.
         is_dense = training.config.gradients == "fold" or training.is_on_ranks or not training.streams
         return size.gradients * is_dense * (1 + training.is_on_ranks)
-    if training.is_in_chunks(index, batch):  # With fp32 sums of the gradients, and the gradient of attention's output.
-        return saved + 2 * batch.tokens * training.model.width + 2 * size.gradients + CHUNK_BYTES
+    if training.is_in_chunks(index, batch):  # With fp32 sums of the gradients, and one more tensor like its input.
+        return saved + 4 * batch.tokens * training.model.width + 2 * size.gradients + CHUNK_BYTES
     return int(_WORKING[training.has_adapters] * saved + size.gradients * (5 if training.is_on_ranks else 0.5))

@@ -94,7 +94,7 @@ class Training:
         self._room = math.inf if self.budget is None else self.budget - max(plan.device_bytes, 3 * self.window)
         self._edges = [edges_of(block.module) for block in self.blocks]
         self._flops_per_byte = machine.card.flops * machine.card.efficiency / machine.card.bandwidth
-        self._is_fused = machine.card.accelerator == "cuda"
+        self.is_fused = machine.card.accelerator == "cuda"
 
     def _travels(self, parameter: Tensor) -> int:
         return parameter.nbytes // (2 if self._mirrored[id(parameter)] else 1)
@@ -132,7 +132,7 @@ class Training:
         is_chunked = head is not None and self.chunks_loss(head, batch)
         share = FUSED_TRAFFIC if self.config.compile and block.is_layer and not self.is_in_chunks(index, batch) else 1
         traffic = _TRAFFIC * saved * share
-        traffic += 0 if head is None else _LOGIT_TRAFFIC[self._is_fused and is_chunked] * tokens * len(head)
+        traffic += 0 if head is None else _LOGIT_TRAFFIC[self.is_fused and is_chunked] * tokens * len(head)
         others = 0 if only_products else traffic * self._flops_per_byte
         if in_chunks := self.is_in_chunks(index, batch):  # The input, and what enters and leaves attention.
             scores = _SCORE_BYTES * self.model.unfused_heads * batch.length * tokens
@@ -175,11 +175,11 @@ class Training:
     def update(self, batch: Batch) -> UpdateCost:
         weights, folds, link = self.trainables(batch), self.config.gradients == "fold", BY_SETTING[self.config.link]
         loop = Loop(
-            folds, batch.accumulate > 1, needs_norm=True, on_ranks=self.is_on_ranks, link=link, is_fused=self._is_fused
+            folds, batch.accumulate > 1, needs_norm=True, on_ranks=self.is_on_ranks, link=link, is_fused=self.is_fused
         )
         update = update_cost(weights, loop, self.window)
         traffic = sum(
-            _CODEC_TRAFFIC.get((each.state_codec, self._is_fused), 0) * each.count for each in weights if each.matrices
+            _CODEC_TRAFFIC.get((each.state_codec, self.is_fused), 0) * each.count for each in weights if each.matrices
         )
         packing = Work(traffic * self._flops_per_byte * (self.machine.card.accelerator != "cpu"))
         update = replace(update, part=update.part + packing) if folds else replace(update, final=update.final + packing)

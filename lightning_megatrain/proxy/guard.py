@@ -20,7 +20,6 @@ import torch
 from torch import Tensor
 
 from ..engine.eviction import Evicted
-from ..engine.lent_input import LentInput
 from ..engine.shortage import note_failed_op
 from ..engine.weight import Weights
 from ..memory import pages
@@ -51,14 +50,14 @@ class Guard(Unobtrusive):
         weights: Weights,
         ties: Ties,
         indices: KnownIndices,
-        lent_input: LentInput,
+        before_write: Callable[[list[Tensor]], None],
         prepare: Callable[[Tensor], None],
         give_way: Callable[[], bool],
     ) -> None:
         """``prepare`` gets a host tensor ready to be read."""
         super().__init__()
         self._weights, self._ties, self._prepare, self._give_way = weights, ties, prepare, give_way
-        self._device, self._indices, self._lent_input = weights.link.device, indices, lent_input
+        self._device, self._indices, self._before_write = weights.link.device, indices, before_write
         self.has_met_alias = False
         """Whether a weight has been written through a plain tensor, which only the guard can see."""
 
@@ -109,7 +108,8 @@ class Guard(Unobtrusive):
                 elif tensor.is_cpu:
                     self._meet(tensor, any(tensor is each for each in written))
             self._ties.before_op(tensors)
-            self._lent_input.before_write(tensors if facts.is_collective else written)
+            if written or facts.is_collective:
+                self._before_write(written or tensors)
         result = self._retrying(facts, args, kwargs)
         if facts.op is TO_COPY:
             self._indices.note_copy(args[0], result)

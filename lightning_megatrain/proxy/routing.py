@@ -357,7 +357,7 @@ class Router(Handler):
             return None
         self._note_use(weight, False)
         with off_tape(), contextlib.suppress(torch.OutOfMemoryError):
-            return source.look_up(indices.reshape(-1)).view(*indices.shape, -1)
+            return source.look_up(indices)
         return None
 
     def bring_rows(self, weight: Weight, rows: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .stand_in import make_real, stand_ins
 
-_GROUPS = 4
+_GROUPS, _ALIGNMENT = 4, 16
 
 
 def by_heads(
@@ -36,6 +36,8 @@ def by_heads(
     options |= dict(attn_mask=attn_mask, dropout_p=dropout_p, is_causal=is_causal)
     if groups == 1 or dropout_p:  # Each call would draw for itself.
         return F.scaled_dot_product_attention(query, key, value, **options)
+    if attn_mask is not None and not attn_mask.requires_grad:
+        options["attn_mask"] = _additive(attn_mask, query.dtype)
     parts = [
         F.scaled_dot_product_attention(queries, keys, values, **options)
         for queries, keys, values in zip(*(each.chunk(groups, 1) for each in operands), strict=True)
@@ -43,3 +45,12 @@ def by_heads(
     if parts[0].is_contiguous() and query.is_contiguous():
         return torch.cat(parts, 1)
     return run(torch.cat, [part.transpose(1, 2) for part in parts], 2).transpose(1, 2)
+
+
+def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """In the form that the kernels save, which each call would otherwise make for itself."""
+    length = mask.shape[-1]
+    if mask.dtype is not torch.bool and not (mask.is_floating_point() and torch.is_autocast_enabled(mask.device.type)):
+        return mask
+    additive = mask.new_zeros(*mask.shape[:-1], length + -length % _ALIGNMENT, dtype=dtype)[..., :length]
+    return additive.masked_fill_(~mask, -math.inf) if mask.dtype is torch.bool else additive.copy_(mask)

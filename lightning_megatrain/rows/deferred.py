@@ -206,6 +206,7 @@ class _Capture(Unobtrusive):
         """Until the call has had a side effect, it can be run again."""
         self._refusal: _Refusal | None = None
         self._has_written = False
+        self._operands: list[Node] = []
         self._made: weakref.WeakValueDictionary[int, StandIn] = weakref.WeakValueDictionary()
 
     def run(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -227,6 +228,9 @@ class _Capture(Unobtrusive):
         parts = result if isinstance(result, tuple | list) else [result]
         if self._may_refuse and has_stand_ins and not all(isinstance(part, Tensor) for part in parts):
             self._refusal = _Refusal()
+        else:
+            for node in self._operands:
+                node.is_used = True
         return result
 
     def take_refusal(self) -> _Refusal | None:
@@ -285,6 +289,7 @@ class _Capture(Unobtrusive):
             if not self._defers or tensor.node is None or not (is_fresh or _is_expression(tensor)):
                 raise NotRowWise
             nodes[id(tensor)] = tensor.node if torch.is_grad_enabled() else tensor.node.detached()
+        self._operands += nodes.values()
         if facts.writes:
             return self._put_off_write(facts, args, kwargs, nodes)
         blanks, results = Call(self._scope, facts, args, kwargs, nodes).result()

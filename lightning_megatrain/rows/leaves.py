@@ -1,7 +1,8 @@
 """The real tensors that an expression reads, and the way from their chunks' gradients back into autograd."""
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ class Values:
     def __init__(self, tensor: Tensor, is_stale: Callable[[], bool] | None = None) -> None:
         """``is_stale`` says whether autograd, which would have saved a weight itself, would by now see other values."""
         self.tensor: Tensor | None = as_it_is_now(tensor)
-        self._is_stale = is_stale
+        self._is_stale, self._is_unpacked_once = is_stale, False
         self._packed: tuple[Callable[[Any], Tensor], Any] | None = None
 
     def is_stale(self) -> bool:
@@ -29,13 +30,24 @@ class Values:
             return self.tensor
         assert self._packed is not None
         tensor = self._packed[0](self._packed[1])
-        if in_backward():  # A checkpoint hands each tensor out once in a backward.
+        if self._is_unpacked_once and in_backward():
             self.tensor, reference = tensor, weakref.ref(self)
             after_backward(lambda: _forget(reference()))
         return tensor
 
-    def put_away(self, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:
-        self._packed, self.tensor = (unpack, pack(self.get())), None
+    @contextlib.contextmanager
+    def at_hand(self) -> Iterator[None]:
+        """For a loop over chunks."""
+        tensor = self.get()
+        was_away, self.tensor = self.tensor is None, tensor
+        try:
+            yield
+        finally:
+            self.tensor = None if was_away else self.tensor
+
+    def put_away(self, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor], once: bool) -> None:
+        """A checkpoint's hooks hand each tensor out only ``once`` in a backward."""
+        self._packed, self.tensor, self._is_unpacked_once = (unpack, pack(self.get())), None, once
 
 
 def _forget(values: Values | None) -> None:

@@ -34,7 +34,7 @@ class _Logits(Scope):
 
     @property
     def defers(self) -> bool:
-        return top_saved_hooks() in (None, self.hooks)
+        return top_saved_hooks() in (None, self.hooks) and super().defers
 
     def row_dims(self, real: Tensor) -> tuple[int, ...] | None:
         return tuple(range(real.dim() - 1)) if self.multiplies else None

@@ -10,7 +10,6 @@ size one is always a feature.
 import copy
 import functools
 import math
-import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
@@ -37,7 +36,7 @@ def _key(rows: Rows) -> object:
 
 
 class Node:
-    """It never changes, except that it can come to be watched."""
+    """It never changes, except that it can come to be watched or used."""
 
     def __init__(self, blank: Tensor, dims: Iterable[int], parents: Sequence["Node"], leaves: Sequence[Leaf] = ()):
         self.shape, self.dtype, self.parents, self.leaves = blank.shape, blank.dtype, parents, leaves
@@ -48,10 +47,9 @@ class Node:
         self.has_gradient: bool = any(p.has_gradient for p in parents) or any(leaf.sum for leaf in leaves)
         self.is_watched = False
         """Whether somebody may look at its gradient, so that no shortcut can go around it."""
-        self.users: weakref.WeakSet[Node] = weakref.WeakSet()
+        self.is_used = False
+        """Whether autograd may have an edge to a stand-in of it."""
         self._detached: Node | None = None
-        for parent in parents:
-            parent.users.add(self)
 
     def detached(self) -> "Node":
         """The same values, with no hold on any graph."""
@@ -61,7 +59,7 @@ class Node:
             twin = self._detached = copy.copy(self)
             twin.parents = [parent.detached() for parent in self.parents]
             twin.leaves = [Leaf(leaf.values) for leaf in self.leaves]
-            twin.has_gradient, twin.users, twin._detached = False, weakref.WeakSet(), None
+            twin.has_gradient, twin._detached = False, None
         return self._detached
 
     def compute(self, chunk: "Chunk", rows: Rows) -> Tensor:
@@ -101,8 +99,6 @@ class Node:
         values = self.by_row(chunk).reshape(length(rows), *view.shape[len(index) if type(index) is tuple else 1 :])
         if isinstance(index, slice):
             (view[index].add_ if add else view[index].copy_)(values)
-        elif add and isinstance(index, Tensor):
-            view.index_add_(0, index, values.to(view.dtype))
         else:
             view.index_put_(index if type(index) is tuple else (index,), values.to(view.dtype), accumulate=add)
 
@@ -229,10 +225,28 @@ class GroupedProduct(Step):
         given = chunk.of(self.parents[0], rows)
         matrices, ends = (chunk.of(parent, slice(0, 1)) for parent in self.parents[1:])
         if isinstance(rows, slice):
-            return self.call(given.contiguous(), matrices, (ends - rows.start).clamp(0, length(rows)))
+            return self._multiply(given.contiguous(), matrices, (ends - rows.start).clamp(0, length(rows)))
         numbers, order = rows.sort()
         ends = torch.searchsorted(numbers, ends.long()).to(ends.dtype)
-        return self.call(given[order], matrices, ends)[order.argsort()]
+        return self._multiply(given[order], matrices, ends)[order.argsort()]
+
+    def _multiply(self, given: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+        if matrices.requires_grad:
+            matrices = native_apply(_ZeroIfUnused)(matrices, ends.diff(prepend=ends.new_zeros(1)) == 0)
+        return self.call(given, matrices, ends)
+
+
+class _ZeroIfUnused(torch.autograd.Function):
+    """Most matrices have no row in a chunk, and some cards' kernels leave the gradient of those unwritten."""
+
+    @staticmethod
+    def forward(ctx: Any, matrices: Tensor, is_unused: Tensor) -> Tensor:
+        ctx.is_unused = is_unused
+        return matrices.view_as(matrices)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient.masked_fill_(ctx.is_unused[:, None, None], 0), None
 
 
 class Chunk:

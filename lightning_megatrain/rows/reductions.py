@@ -42,14 +42,16 @@ def in_two_stages(op: Any, args: Any, kwargs: dict[str, Any], row_dims: Sequence
     name, tensor, given = op.overloadpacket.__name__, args[0], by_name(op, args, kwargs)
     if name not in ("sum", "mean", *_REPEATED) or given.keys() - {"self", "dim", "keepdim", "dtype"}:
         return None
+    if given.get("dim") == [] and name in ("all", "any"):
+        return None
     dims = [given["dim"]] if isinstance(given.get("dim"), int) else given.get("dim") or range(tensor.dim())
     dims, keeps = [dim % tensor.dim() for dim in dims], bool(given.get("keepdim"))
     features = [dim for dim, size in enumerate(tensor.shape) if size > 1 and dim not in row_dims]
     if not features or not set(features) < set(dims) or (name in ("max", "min") and "dim" in given):
         return None
     if name in _REPEATED:
-        if name != "logsumexp" and tensor.requires_grad and torch.is_grad_enabled():
-            return None  # Equal elements would get other shares of the gradient.
+        if tensor.requires_grad and torch.is_grad_enabled():
+            return None  # Equal elements, or a row of infinities, would get another gradient.
         reduce = getattr(torch, _REPEATED[name])
         return reduce(reduce(tensor, features, keepdim=True), dims, keepdim=keeps)
     dtype = given.get("dtype") or (tensor.dtype if tensor.is_floating_point() or name == "mean" else torch.int64)

@@ -213,6 +213,7 @@ class Call:
         rank, adds = first.dim(), self._name == "stack"
         _require(rank and along not in (None, []) and all(tensor.dim() in (0, rank) for tensor in self._tensors))
         dims, blanks = self._shared_dims(rank), self._on_blanks()
+        _require(self._scope.is_shallow or all(each.dtype is not torch.int64 for each in tensors_in(blanks)))
         along = [dim % (rank + adds) for dim in ([along] if isinstance(along, int) else along)]
         _require(all(t.shape[dim] == first.shape[dim] for t in self._tensors if t.dim() for dim in dims))
         if adds or set(along).isdisjoint(dims):
@@ -281,7 +282,12 @@ class Call:
 
     def _index(self) -> Result:
         """Picks rows, and with one more index a feature of each."""
-        tensor, indices = self._args[0], list(self._args[1])
+        tensor, indices = self._args[0], self._args[1]
+        rest = self._args[1:]
+        if self._name == "index_select":
+            _require(rest[1].dim() == 1)
+            rest = rest[0] % tensor.dim(), rest[1]
+            indices = [*[None] * rest[0], rest[1]]
         _require(all(each is None or (id(each) not in self._nodes) for each in indices))
         dims, taken = self._dims_of(tensor), sum(e.dim() if _is_mask(e) else 1 for e in indices)
         _require(dims and math.prod(tensor.shape[: dims[-1] + 1]) == math.prod(tensor.shape[dim] for dim in dims))
@@ -292,9 +298,9 @@ class Call:
         numbers = torch.arange(math.prod(tensor.shape[:rank]), device=self._scope.device).view(tensor.shape[:rank])
         if has_feature:
             return self._index_features(self._first(tensor), numbers, indices)
-        places = torch.ops.aten.index(numbers, indices)
+        places = self._facts.op(numbers, *rest)
         # Each use of a row would compute it again.
-        _require(places.numel() == numbers.numel() or self._scope.picks_again or id(tensor) not in self._nodes)
+        _require(places.numel() == numbers.numel() or self._scope.is_shallow or id(tensor) not in self._nodes)
         blank = _blank((*places.shape, *tensor.shape[rank:]), tensor.dtype)
         return Result(blank, [Picked(blank, range(places.dim()), self._first(tensor), places.reshape(-1))])
 
@@ -307,12 +313,6 @@ class Call:
         parents = [Picked(wide, dims, parent, places), self._node(chosen, dims)]
         blank = _blank(features.shape, parent.dtype)
         return Result(blank, [Step(blank, dims, parents, "gather", lambda rows, at: rows.gather(-1, at)[..., 0])])
-
-    def _index_select(self) -> Result:
-        tensor, dim, index = self._args
-        _require(index.dim() == 1)
-        self._args = tensor, [*[None] * (dim % tensor.dim()), index]
-        return self._index()
 
 
 def _is_mask(index: Tensor | None) -> bool:
@@ -334,5 +334,5 @@ _RULES: dict[str, Callable[[Call], Result]] = {
     "nll_loss_forward": Call._picks_losses,
     "nll_loss2d_forward": Call._picks_losses,
     "index": Call._index,
-    "index_select": Call._index_select,
+    "index_select": Call._index,
 }

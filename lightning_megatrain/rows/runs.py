@@ -43,7 +43,8 @@ def chunk_rows(rows: int, row_bytes: int, depth: int) -> int:
 
 def _chunks(outputs: Sequence[Node], device: torch.device) -> Iterator[slice]:
     nodes, count, heap = graph(outputs), outputs[0].count, Heap(device)
-    computed = (node for node in nodes if node.dims and not isinstance(node, Picked | Source))
+    # Without indices, so that a backward has the chunks of its forward, and ``topk`` chooses alike in both.
+    computed = (n for n in nodes if n.dims and n.dtype.is_floating_point and not isinstance(n, Picked | Source))
     row_bytes = sum(nodes[node] * node.width * node.dtype.itemsize for node in computed)
     depth = max((min(node.width, node.parents[0].width) for node in nodes if isinstance(node, Product)), default=0)
     for rows in pieces(count, chunk_rows(count, row_bytes, depth)) if count else [slice(0, 0)]:
@@ -59,15 +60,17 @@ def _by_count(nodes: Sequence[Node]) -> list[list[int]]:
 
 
 @contextlib.contextmanager
-def _plainly() -> Iterator[None]:
-    """The nodes hold autocast's casts."""
-    with no_torch_function(), no_autocast(), torch.no_grad():
+def _plainly(outputs: Sequence[Node]) -> Iterator[None]:
+    """The nodes hold autocast's casts. The leaves are fetched here, and not in the backward of a chunk."""
+    with no_torch_function(), no_autocast(), torch.no_grad(), contextlib.ExitStack() as stack:
+        for leaf in _leaves(outputs):
+            stack.enter_context(leaf.values.at_hand())
         yield
 
 
 def fill(nodes: Sequence[Node], targets: Sequence[Tensor]) -> None:
     """Write each node's values to a tensor of its shape. What the nodes share is computed once."""
-    with _plainly():
+    with _plainly(nodes):
         for group in _by_count(nodes):
             if len(group) == 1 and (loss := fused_loss.behind(nodes[group[0]])):
                 targets[group[0]].copy_(loss.losses().view(targets[group[0]].shape))
@@ -80,7 +83,7 @@ def fill(nodes: Sequence[Node], targets: Sequence[Tensor]) -> None:
 
 def at_once(node: Node, blank: Tensor) -> Tensor:
     """In the layout of ``blank``, by the very ops that were put off. The node must not be a view of a leaf."""
-    with _plainly():
+    with _plainly([node]):
         chunk = Chunk().of(node, rows := slice(0, node.count))
         if node.dims == tuple(range(len(node.dims))) or len(node.dims) == 1:
             whole = chunk.reshape(node.shape)
@@ -138,12 +141,11 @@ def _unread(outputs: Sequence[Node]) -> set[Node]:
 def _backward(pairs: Sequence[tuple[Node, Tensor]]) -> None:
     outputs, wanted = [node for node, _ in pairs], set[Leaf]()
     for leaf in _leaves(outputs):
-        leaf.values.get()  # Here, and not in the backward of a chunk.
         if leaf.sum is not None and leaf.is_wanted():
             leaf.sum.begin()
             wanted.add(leaf)
     hooks = saved_tensors_hooks(Tensor.detach, lambda tensor: tensor) if top_saved_hooks() else contextlib.nullcontext()
-    with _plainly(), hooks:
+    with _plainly(outputs), hooks:
         if len(pairs) == 1 and (loss := fused_loss.behind(outputs[0])) and loss.has_run:
             loss.backward(pairs[0][1].reshape(-1), wanted)
             return

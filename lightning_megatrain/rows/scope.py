@@ -1,11 +1,13 @@
 """What deferred logits and a block in chunks do differently."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
-from ..torch_internals import top_saved_hooks
+from ..memory.cuda import shares_host_memory
+from ..torch_internals import current_stream, top_saved_hooks
 from .leaves import Leaf, Values
 from .nodes import Node
 
@@ -18,16 +20,33 @@ class Scope:
 
     multiplies = True
     """Whether products are put off."""
-    picks_again = True
-    """Whether picking some rows of a deferred tensor is put off, although each pick computes them again."""
+    is_shallow = True
+    """Whether an expression has only one product, and is computed for one result at a time.
+
+    If not, picking rows would compute much again, and a choice such as a router's could differ between two results.
+    """
 
     def __init__(self, device: torch.device, staleness: Staleness) -> None:
         self.device, self._staleness, self.hooks = device, staleness, top_saved_hooks()
         """The saved-tensor hooks under which it began. A checkpoint must see the same ops when it runs again."""
+        self._stream = None if shares_host_memory(device) else current_stream()
 
     @property
     def defers(self) -> bool:
-        raise NotImplementedError
+        return self._stream is None or current_stream() == self._stream
+
+    @contextlib.contextmanager
+    def on_its_stream(self) -> Iterator[list[Tensor]]:
+        """Where plain torch would have computed. The caller's stream is told of the tensors that are added."""
+        made: list[Tensor] = []
+        if self._stream is None or (current := current_stream()) == self._stream:
+            yield made
+            return
+        with self._stream:
+            yield made
+        current.wait_stream(self._stream)
+        for tensor in made:
+            tensor.record_stream(current)
 
     def row_dims(self, real: Tensor) -> tuple[int, ...] | None:
         """Unless None, an op on this tensor is put off too."""

@@ -92,7 +92,7 @@ class StandIn(Tensor):
         node, members = self.node, self.memory.members.values()
         if node is None or self.memory.is_bypassed or self.has_new_history or base_of(self) is not None:
             return False
-        is_used = self.requires_grad and (node.is_watched or len(node.users))
+        is_used = self.requires_grad and (node.is_watched or node.is_used)
         return not is_used and not any(base_of(member) is self for member in members)
 
     def watch(self) -> None:
@@ -122,12 +122,18 @@ class StandIn(Tensor):
             if self.grad_fn is not own or self.requires_grad is not twin.requires_grad:
                 self._twin = None
 
+    def reshape_like(self, values: Tensor) -> None:
+        """For an op such as ``unsqueeze_``."""
+        with off_tape():
+            self.as_strided_(values.shape, values.stride(), values.storage_offset())
+        self.node = self._twin = None
+
     def _become_real(self, twin: Any) -> None:
         kind, ours = type(self), {name: vars(self).pop(name) for name in _STATE if name in vars(self)}
         del ours["memory"].members[id(self)]
         swap_contents(self, twin)
         self.__class__, twin.__class__ = Tensor, kind  # type: ignore[assignment]
-        vars(twin).update(ours)
+        vars(twin).update(ours, _twin=None)
 
 
 _STATE = "memory", "node", "_watched", "_history", "_twin"
@@ -140,6 +146,12 @@ def stand_ins(value: Any) -> list[StandIn]:
 def compute(tensors: Iterable[StandIn], cause: str) -> None:
     """Give their memories values. ``cause`` names what needs them."""
     memories = [memory for memory in dict.fromkeys(tensor.memory for tensor in tensors) if memory.values is None]
+    if memories:
+        with memories[0].scope.on_its_stream() as made:
+            made += _compute(memories, cause)
+
+
+def _compute(memories: Sequence[Memory], cause: str) -> list[Tensor]:
     made: dict[Memory, Tensor] = {}
     for memory in memories:
         assert memory.node is not None
@@ -158,10 +170,14 @@ def compute(tensors: Iterable[StandIn], cause: str) -> None:
             runs.fill(nodes, [made[memory] for memory in chunked])
     for memory, values in made.items():
         memory.values, memory.node = values, None
+    return list(made.values())
 
 
 def make_real(tensors: Sequence[StandIn], cause: str) -> dict[int, Tensor]:
-    """Each becomes a real tensor, or gets a twin. Gives the twins by the ids of their stand-ins."""
+    """Each becomes a real tensor, or gets a twin. Gives the twins by the ids of their stand-ins.
+
+    They share one backward, so they should all go into one op.
+    """
     with no_torch_function():
         compute(tensors, cause)
         for tensor in tensors:
@@ -186,7 +202,7 @@ def _give_twins(tensors: Sequence[StandIn]) -> None:
             (chunked if has_shortcut else whole).append(tensor)
     for group, nodes in ((chunked, [tensor.node for tensor in chunked]), *(([tensor], None) for tensor in whole)):
         if group:
-            with torch.inference_mode(False), torch.enable_grad():
+            with torch.inference_mode(False), torch.enable_grad(), group[0].memory.scope.on_its_stream():
                 values = [tensor.real_values() for tensor in group]
                 twins |= dict(zip(map(id, group), runs.with_history(values, group, nodes), strict=True))
     for tensor in tensors:
@@ -221,9 +237,11 @@ def on_values(facts: OpFacts, args: Any, kwargs: dict[str, Any]) -> Any:
     result = run_beneath(facts, args, kwargs, tensors[0].device)
     for tensor in written:
         if (now := values[id(tensor)]).shape != tensor.shape or now.stride() != tensor.stride():
-            raise RuntimeError(
-                "megatrain computes this tensor in chunks, so its shape cannot change in place. `.clone()` it first."
-            )
+            if now.numel() != tensor.numel():
+                raise RuntimeError(
+                    "megatrain computes this tensor in chunks, so its size is fixed. `.clone()` it first."
+                )
+            tensor.reshape_like(now)
         if not tensor.memory.is_inference:
             increment_version(tensor.memory.values)  # type: ignore[arg-type]
     return map_tensors(lambda each: next((tensor for tensor in written if values[id(tensor)] is each), each), result)

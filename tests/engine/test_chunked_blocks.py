@@ -1,5 +1,7 @@
 """Layers that run a few tokens at a time."""
 
+import gc
+
 import harness
 import pytest
 import torch
@@ -126,7 +128,39 @@ def operand_written_by_a_function(layer, hidden):
     return (hidden + other) * HalvedInPlace.apply(other)
 
 
+@torch.library.custom_op("megatrain_tests::halve", mutates_args=["values"])
+def halve(values: torch.Tensor) -> None:
+    values.mul_(0.5)
+
+
+def written_by(write):
+    def habit(layer, hidden):
+        before = hidden + (other := torch.rand(hidden.shape, device=hidden.device))
+        write(other)
+        return before + other
+
+    return habit
+
+
+def on_a_side_stream(layer, hidden):
+    if hidden.device.type == "cpu":
+        return hidden
+    main, side = torch.accelerator.current_stream(), torch.Stream(hidden.device)
+    side.wait_stream(main)
+    with side:
+        other = hidden.sin()
+    beside = hidden.cos()
+    main.wait_stream(side)
+    layer.held = hidden, other
+    return beside + other
+
+
 HABITS = {
+    "operand written by a custom op": written_by(halve),
+    "operand written by a script": written_by(lambda other: scripted("z.mul_(0.5)")(other)),
+    "operand given other data": written_by(lambda other: setattr(other, "data", other * 2)),
+    "on a side stream": on_a_side_stream,
+    "routed": lambda layer, hidden: hidden * hidden.softmax(-1).topk(2).values.sum(-1, keepdim=True),
     "looked at": looked_at,
     "hooked after its use": hooked_after_its_use,
     "kept": kept,
@@ -171,6 +205,56 @@ class Watches(Task):
 def test_a_habit_inside_a_layer(name, widths):
     both_ways(lambda: Watches(stack(Habit, 2, habit=HABITS[name]), [torch.randn(24, 16)] * 2, sgd), settings=ALWAYS)
     assert widths
+
+
+@pytest.mark.parametrize("activations", ["keep", "offload", "recompute"])
+@pytest.mark.parametrize("chunks", ["always", "never"])
+def test_an_argument_that_is_written_between_layers(activations, chunks):
+    class Shifted(Layer):
+        def forward(self, x, shift):
+            return super().forward(x + shift)
+
+    class Shifts(Task):
+        def forward(self, x):
+            shift = torch.rand_like(x)
+            for layer in self.net:
+                x = layer(x, shift)
+                shift.data.mul_(-2)
+            return x
+
+    both_ways(
+        lambda: Shifts(stack(Shifted), optimizer=sgd), settings=dict(activations=activations, chunk_blocks=chunks)
+    )
+
+
+def test_an_output_that_the_loss_does_not_use_gets_no_gradient():
+    class Two(Layer):
+        def __init__(self):
+            super().__init__()
+            self.aside = torch.nn.Linear(16, 16)
+            self.aside.weight.register_hook(lambda gradient: gradient * 2)
+
+        def forward(self, x):
+            self.unused = self.aside(x).tanh()
+            return super().forward(x)
+
+    both_ways(lambda: Task(stack(Two), optimizer=sgd), settings=ALWAYS)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("use", ["view", "a product", "hooked after the loss"])
+def test_nothing_waits_for_the_garbage_collector(use):
+    from engine.test_logits import CHUNKED, WHOLE, Predicts
+
+    task, left = Predicts((CHUNKED | WHOLE)[use]), []
+    task.on_train_batch_end = lambda *_: left.append(torch.accelerator.memory_allocated())
+    gc.collect()
+    gc.disable()
+    try:
+        harness.make_trainer(True, settings=ALWAYS).fit(task)
+    finally:
+        gc.enable()
+    assert left[2] == left[1]
 
 
 def test_hooks_see_whole_tensors():

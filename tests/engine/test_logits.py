@@ -181,7 +181,27 @@ def retained_after_the_loss(task, z, y):
     return value
 
 
+def differentiated_after_two_whole_uses(task, z, y):
+    table = task.net.embed.weight
+    value = (z.softmax(-1) @ table).square().mean() + (z @ table).square().mean() / 100
+    task.note(torch.autograd.grad(value, z, retain_graph=True)[0])
+    return value
+
+
+def with_a_row_of_infinities(task, z, y):
+    return (z + torch.arange(LENGTH, device=z.device).log()[:, None]).logsumexp((1, 2)).mean()
+
+
+def reshaped_in_place(task, z, y):
+    value = flat(task, z, y)
+    z.unsqueeze_(0)
+    return value + flat(task, z[0, :, 1:].contiguous(), y[:, 1:].contiguous())
+
+
 WHOLE = {
+    "reshaped in place": reshaped_in_place,
+    "differentiated after two whole uses": differentiated_after_two_whole_uses,
+    "a row of infinities": with_a_row_of_infinities,
     "gradient penalty": penalised,
     "another axis": lambda task, z, y: F.cross_entropy(z, y[:, :1].expand(-1, VOCABULARY) % LENGTH),
     "split classes": lambda task, z, y: F.cross_entropy(z.view(-1, VOCABULARY // 2), y.repeat(1, 2).view(-1) % 500),
