@@ -36,15 +36,18 @@ from .weight import Weights
 
 _MOST_EXPERTS = 8
 """That a token is taken to visit."""
-_PER_EDGE = 2.1
-"""A layer's backward holds this many elements for each that enters or leaves a product. From Llama, in a dry run."""
+_PER_EDGE = 2.6
+"""A layer's backward takes this many elements for each that enters or leaves a product, with the allocator's holes.
+
+From Llama, in a dry run.
+"""
 _PER_INPUT = 8
 """A norm holds this many times its input, in fp32."""
 _WITHOUT_GRADIENTS = 0.45
 
 
 def edges_of(module: nn.Module) -> int:
-    """About how many elements enter and leave its products, for each token. An adapter shares its matrix's."""
+    """About how many elements enter and leave its products, for each token. A thin adapter adds few."""
     shapes = Counter(
         parameter.shape
         for owner in module.modules()
@@ -53,7 +56,7 @@ def edges_of(module: nn.Module) -> int:
     )
     return sum(
         min(count * math.prod(shape[:-2]), 2 * _MOST_EXPERTS if len(shape) == 2 else _MOST_EXPERTS)
-        * min(shape[-2] + shape[-1], 8 * min(shape[-2:]))
+        * (sum(shape[-2:]) // (4 if max(shape[-2:]) > 32 * min(shape[-2:]) else 1))
         for shape, count in shapes.items()
     )
 
@@ -69,7 +72,7 @@ class Chunker:
 
     def __init__(self, setting: str, plan: Plan, weights: Weights) -> None:
         self._setting, self._weights = setting if weights.streams else "never", weights
-        self._room = math.inf if plan.device_budget is None else plan.device_budget - plan.device_bytes
+        self._room = math.inf if plan.device_budget is None else plan.device_budget - plan.layer_bytes
         self._edges: dict[Block, int] = {}
 
     def need(self, block: Block, arguments: Sequence[Any]) -> tuple[int, int]:

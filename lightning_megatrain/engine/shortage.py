@@ -68,7 +68,7 @@ class Shortage:
         if first.nbytes <= self._checked.get(kind := self._kinds[block], 0):
             return
         count = Counter(self._kinds[each] for each in self._blocks[self._blocks.index(block) :] if each.is_layer)[kind]
-        on_device = (self._plan.device_budget or 0) - self._plan.device_bytes if self._plan.chooses_activations else 0
+        on_device = (self._plan.device_budget or 0) - self._plan.layer_bytes if self._plan.chooses_activations else 0
         if count * first.nbytes > ram + max(on_device, 0):
             raise MemoryError(
                 f"The inputs of {count} {block.kind} blocks take {format_size(count * first.nbytes)} for this batch of "

@@ -91,11 +91,13 @@ def _shortages(training: Training, batch: Batch) -> set[str]:
 
 
 def _largest_fitting(training: Training, batch: Batch) -> Batch:
-    """If the RAM is too small for any, the largest that the GPU takes."""
+    """Without chunks, which cost time. If the RAM is too small for any, the largest that the GPU takes."""
     excused = _shortages(training, replace(batch, size=1)) & {"RAM"}
     low, high = 1, batch.size
     while low < high:
         middle = (low + high + 1) // 2
-        fits = _shortages(training, replace(batch, size=middle)) <= excused
+        tried = replace(batch, size=middle)
+        is_whole = not any(training.is_in_chunks(index, tried) for index in range(len(training.blocks)))
+        fits = is_whole and _shortages(training, tried) <= excused
         low, high = (middle, high) if fits else (low, middle - 1)
     return replace(batch, size=low)

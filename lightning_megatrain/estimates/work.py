@@ -91,7 +91,7 @@ class Training:
         # A budget that the largest block does not fit is reported, and not refused.
         plan = plan_streaming(config, self.sizes, 0, None) if self.streams else plan_unified(config)
         self.window, self.activations = min(plan.window, (self.budget or 0) // 6), plan.activations
-        self._room = math.inf if self.budget is None else self.budget - max(plan.device_bytes, 3 * self.window)
+        self._room = math.inf if self.budget is None else self.budget - 3 * self.window
         self._edges = [edges_of(block.module) for block in self.blocks]
         self._flops_per_byte = machine.card.flops * machine.card.efficiency / machine.card.bandwidth
         self.is_fused = machine.card.accelerator == "cuda"

@@ -41,6 +41,8 @@ class Plan:
     device_budget: int | None = None
     device_bytes: int = 0
     """What weights, gradients and buffers take on the device. Activations come on top."""
+    layer_bytes: int = 0
+    """The same while a layer runs."""
     compiles: bool = False
     chooses_activations: bool = False
     chooses_residents: bool = False
@@ -83,6 +85,7 @@ def plan_streaming(config: MegaTrainConfig, blocks: Sequence[BlockSize], fixed: 
         resident=frozenset(block.name for block in resident),
         device_budget=budget,
         device_bytes=held + max(need, 2 * window) + window,
+        layer_bytes=held + 3 * window,
         compiles=config.compile,
         chooses_activations=config.activations == AUTO,
         chooses_residents=config.resident_blocks == AUTO,
