@@ -36,7 +36,7 @@ from .weight import Weights
 
 _MOST_EXPERTS = 8
 """That a token is taken to visit."""
-_PER_EDGE = 2.6
+_PER_EDGE = 3
 """A layer's backward takes this many elements for each that enters or leaves a product, with the allocator's holes.
 
 From Llama, in a dry run.

@@ -43,7 +43,7 @@ def estimate(config: MegaTrainConfig, model: Model, machine: Machine, batch: Bat
     hiding = _hiding_tokens(training, batch.length) if training.streams else None
     if not batch.size:
         wanted = math.ceil((_UNIFIED_TOKENS if hiding is None else max(hiding, _TOKENS)) / batch.length)
-        batch = _largest_fitting(training, replace(batch, size=wanted))
+        batch = _largest_fitting(training, replace(batch, size=wanted), hiding or 0)
     workload = Workload(training.costs(batch), training.window, batch.accumulate, training.update(batch))
     (host, device), placement = least_bytes(training, workload, batch), search.leanest(workload)
     if training.budget is not None:
@@ -90,14 +90,14 @@ def _shortages(training: Training, batch: Batch) -> set[str]:
     return {name for name, (need, size) in needs.items() if need > size}
 
 
-def _largest_fitting(training: Training, batch: Batch) -> Batch:
-    """Without chunks, which cost time. If the RAM is too small for any, the largest that the GPU takes."""
+def _largest_fitting(training: Training, batch: Batch, hiding: int) -> Batch:
+    """In chunks only up to the ``hiding`` tokens. If the RAM is too small for any, the largest that the GPU takes."""
     excused = _shortages(training, replace(batch, size=1)) & {"RAM"}
     low, high = 1, batch.size
     while low < high:
         middle = (low + high + 1) // 2
         tried = replace(batch, size=middle)
         is_whole = not any(training.is_in_chunks(index, tried) for index in range(len(training.blocks)))
-        fits = is_whole and _shortages(training, tried) <= excused
+        fits = (is_whole or tried.tokens <= hiding) and _shortages(training, tried) <= excused
         low, high = (middle, high) if fits else (low, middle - 1)
     return replace(batch, size=low)

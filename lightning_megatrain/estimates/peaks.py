@@ -90,6 +90,6 @@ def _backward_bytes(training: Training, index: int, saved: int, batch: Batch) ->
     if isinstance(block.module, nn.Embedding):  # Only the batch's rows travel, unless something needs the whole.
         is_dense = training.config.gradients == "fold" or training.is_on_ranks or not training.streams
         return size.gradients * is_dense * (1 + training.is_on_ranks)
-    if training.is_in_chunks(index, batch):  # With fp32 sums of the gradients, and one more tensor like its input.
-        return saved + 4 * batch.tokens * training.model.width + 2 * size.gradients + CHUNK_BYTES
+    if training.is_in_chunks(index, batch):  # With fp32 sums of the gradients, and room to audit its replay.
+        return saved + 5 * batch.tokens * training.model.width + 2 * size.gradients + CHUNK_BYTES
     return int(_WORKING[training.has_adapters] * saved + size.gradients * (5 if training.is_on_ranks else 0.5))

@@ -23,7 +23,7 @@ from roofline import GIB, LEAN, RECOMPUTE, Job, K
 
 LLAMA, FEW_LAYERS = "Llama 3 8B", 3 - 32
 # Each with its card, the card's GiB and its tokens.
-CONTEXTS = [("3080", 9.3, 64 * K), ("4090", 23, 192 * K), ("H100", 80, 920 * K)]
+CONTEXTS = [("3080", 9.3, 64 * K), ("4090", 23, 192 * K), ("H100", 80, 878 * K)]
 # Each with the card's GiB, the settings, a LoRA rank and the bytes of a weight as it travels.
 GENERATIONS = [(9.3, {}, None, 2), (23, LEAN, None, 2), (9.3, dict(frozen_weights="int4"), 8, None)]
 
