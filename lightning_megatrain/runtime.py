@@ -135,7 +135,7 @@ class Runtime:
         self.ranks = Ranks(*parts_of_ranks) if team is None else SharedHost(*parts_of_ranks, team, module, codec)
         self.updater = Updater(self.adoption, config, self.ranks)
         self.exit.callback(self.ranks.release_memory)
-        for part in (workers, self._link, self.governor, self.adoption):
+        for part in (workers, self._link, self.governor, self._shortage, self.adoption):
             self.exit.callback(part.close)
 
     # Setup

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import functools
 import gc
+import importlib.metadata
 import logging
 import os
 import threading
@@ -13,6 +15,7 @@ from unittest import mock
 import lightning as L
 import pytest
 import torch
+from lightning.fabric.utilities import registry
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import nn
 from torch.utils.data import DataLoader
@@ -49,6 +52,8 @@ def use_device(name, index=0):
 
 
 def quieten():
+    # Each Trainer would read every installed package's metadata again.
+    registry.entry_points = functools.cache(importlib.metadata.entry_points)
     for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
 
@@ -274,6 +279,8 @@ def assert_same(actual, expected, tolerance=TO_ROUNDING, path=""):
         for index, pair in enumerate(zip(actual, expected, strict=True)):
             assert_same(*pair, tolerance, f"{path}/{index}")
     elif isinstance(expected, torch.Tensor | float):
+        if is_identical(actual, expected):
+            return
         tolerance = dict(tolerance)
         if (moments := tolerance.pop("moments", None)) and "/exp_avg" in path:
             tolerance = dict(rtol=0, atol=moments * expected.abs().max().item())
@@ -282,6 +289,13 @@ def assert_same(actual, expected, tolerance=TO_ROUNDING, path=""):
         )
     else:
         assert actual == expected, path
+
+
+def is_identical(actual, expected):
+    """A tenth of the time of ``assert_close``."""
+    are_plain = type(actual) is type(expected) is torch.Tensor and actual.layout is expected.layout is torch.strided
+    is_alike = are_plain and (actual.dtype, actual.device) == (expected.dtype, expected.device)
+    return is_alike and actual.is_cpu and torch.equal(actual, expected)
 
 
 def distance(ours, plain, build):

@@ -61,6 +61,8 @@ def _table(report: Report) -> Table:
 
 def _verdict(report: Report, has_adapters: bool) -> Iterator[str]:
     best = report.presets[report.preset]
+    if report.longest:
+        yield f"Under {report.preset}, one sequence can have up to {report.longest:,} tokens."
     if not best.fits:
         yield f"No preset fits. {way_out(report.preset, best, has_adapters)} The closest is:"
     else:
@@ -72,8 +74,6 @@ def _verdict(report: Report, has_adapters: bool) -> Iterator[str]:
         )
         yield f"Use {report.preset}{lossy}. With `{imports}` and batch_size={best.batch_size}:"
     yield report.trainer
-    if report.longest:
-        yield f"Under {report.preset}, one sequence can have up to {report.longest:,} tokens."
     if report.finetune is not None and best.fits:
         yield "Or, for a file of yours:"
         yield report.finetune

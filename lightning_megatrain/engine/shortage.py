@@ -101,7 +101,8 @@ class Shortage:
             held = f"{format_size(self._before_step)} were in use before the step. " * (self._before_step > large)
             return (
                 f"your own tensors ran out of memory{f', in `{op}`' if op else ''}. {held}Only blocks are streamed and "
-                "recomputed. Move what you keep to the CPU, or put the code in a module that `blocks` names."
+                f"recomputed. Move what you keep to the CPU, put the code in a module that `blocks` names, or use "
+                f"{_SMALLER}."
             )
         if place == "update":
             return "the update ran out of memory. Muon needs room for its largest matrix. Raise device_memory."
@@ -110,6 +111,9 @@ class Shortage:
             f"a block's activations ran out of memory{where or ' in the backward'}. Use {more}{_SMALLER} or smaller "
             "`blocks`. activations='recompute' with resident_blocks=0 leaves the most room."
         )
+
+    def close(self) -> None:
+        self._blocks, self._kinds, self._failed_in = (), {}, None
 
     @property
     def _large(self) -> float:

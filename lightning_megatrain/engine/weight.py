@@ -594,8 +594,9 @@ class Weights:
 
     def bytes_on_device(self) -> int:
         """Of those that are resident, or guests."""
-        staying = (source for weight in self if weight.resident or self.has_guests for source in weight.sources)
-        return sum(each.travelling_bytes if each.is_lodged else each.nbytes for each in staying if not each.load)
+        weights = [weight for weight, _ in list(self._by_id.values()) if weight.resident or self.has_guests]
+        staying = [source for weight in weights for source in weight._sources.values() if not source.load]
+        return sum([source.travelling_bytes if source._lodged else source.nbytes for source in staying])
 
     def staleness(self, tensor: Tensor) -> Callable[[], bool] | None:
         """For a weight's copy: whether autograd, had it saved the weight itself, would by then see other values."""

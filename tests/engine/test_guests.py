@@ -67,7 +67,11 @@ def test_nothing_goes_up_for_a_token_if_all_fits(precision):
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize("settings, each", [({}, 4), (dict(weights="int8"), 1.04)], ids=["native", "packed"])
+@pytest.mark.parametrize(
+    "settings, each",
+    [({}, 4), pytest.param(dict(weights="int8"), 1.04, marks=pytest.mark.thorough)],
+    ids=["native", "packed"],
+)
 def test_only_what_does_not_fit_goes_up_and_the_room_comes_back(settings, each):
     def build():
         return Generates(harness.adamw, vocab_size=128, num_hidden_layers=int(36 / each))
@@ -80,6 +84,16 @@ def test_only_what_does_not_fit_goes_up_and_the_room_comes_back(settings, each):
     assert min(lean.module.uploads[-1]) > 0.8 * total
     assert total - budget < max(ours.module.uploads[-1]) < total - 0.3 * budget
     assert ours.module.left[0] < 1.1 * lean.module.left[0]
+
+
+def test_packed_guests_change_no_bit():
+    settings = dict(weights="int8")
+    lean, ours = (
+        train(lambda: Generates(harness.adamw, num_hidden_layers=2), True, settings=settings | more)
+        for more in ({}, AUTO)
+    )
+    assert_same(ours.record, lean.record, EXACT)
+    assert not any(ours.module.uploads[-1])
 
 
 @pytest.mark.simulated

@@ -186,3 +186,10 @@ def test_frozen_weights_from_bf16_take_half_and_only_what_finetune_takes_gets_it
 def test_a_mistake_gives_one_line(flags, message, capsys):
     assert main(["plan", *flags.split()]) == 2
     assert message in (printed := capsys.readouterr().err) and printed.count("\n") == 1
+
+
+def test_the_longest_sequence_fits_and_a_longer_one_does_not():
+    machine = dict(params="1B", gpu="3080", host_memory="64GiB", batch_size=1)
+    longest = plan(**machine).longest
+    assert longest > 64 * 1024
+    assert [plan(**machine, length=longest + more).presets["exact"].fits for more in (0, 1024)] == [True, False]
