@@ -29,7 +29,15 @@ from ..rows.stand_in import StandIn, compute, make_real, stand_ins
 from ..tensors.nested import tensors_in
 from ..tensors.torch_functions import Role, role_of
 from ..tensors.views import as_it_is_now, is_describable
-from ..torch_internals import as_host, asks_torch_function, in_custom_forward, storage_id, top_saved_hooks, version_of
+from ..torch_internals import (
+    as_host,
+    asks_torch_function,
+    in_custom_forward,
+    off_tape,
+    storage_id,
+    top_saved_hooks,
+    version_of,
+)
 from .block import Block
 from .frame import Recorder
 from .weight import Weights
@@ -172,7 +180,8 @@ class Chunks(Scope):
         if torch.is_grad_enabled():
             self._saved.append(leaf.values)
         if recorder is not None and recorder.tape is not None and recorder.can_move(real):
-            recorder.describe(real)  # One stash, and not one for each chunk.
+            with off_tape():
+                recorder.describe(real)  # One stash, and not one for each chunk.
         return leaf
 
     def hands_to_hooks(self, saved: Tensor) -> bool:
