@@ -513,6 +513,6 @@ def test_it_compiles_on_a_card_with_triton_unless_the_settings_say_no(device, ha
 def test_records_stay_apart_in_layers_that_run_in_chunks(finetune, tmp_path):
     for setting in ("never", "always"):
         (tmp_path / "settings.yaml").write_text(f"chunk_blocks: {setting}")
-        flags = "--config", tmp_path / "settings.yaml", "--accelerator", accelerator(), "--precision", "32-true"
+        flags = "--config", tmp_path / "settings.yaml", "--accelerator", accelerator()
         finetune(*flags, "--length", 128, output=setting, steps=2, data="chats.jsonl")
     harness.assert_same(metrics(tmp_path / "always", "loss"), metrics(tmp_path / "never", "loss"))
