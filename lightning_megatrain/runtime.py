@@ -23,8 +23,9 @@ from .engine.block import Block, Prefetcher
 from .engine.block_calls import Call, Forward, watched
 from .engine.chunking import Chunker, Chunks
 from .engine.compiled import Compiler, check_toolchain
-from .engine.frame import Frames, Recorder, under_transform
+from .engine.frames import Frames, under_transform
 from .engine.governor import Governor
+from .engine.recorder import Recorder
 from .engine.shortage import Shortage
 from .engine.weight import Weight, Weights
 from .estimates.budgets import Budgets
@@ -227,6 +228,7 @@ class Runtime:
             yield
         except torch.OutOfMemoryError as error:
             if not any(note.startswith("megatrain") for note in getattr(error, "__notes__", ())):
+                place = "backward" if self.phase is Phase.BACKWARD else place
                 error.add_note(f"megatrain: {self._shortage.cause(error, place, self.governor.staying_bytes)}")
             raise
 

@@ -16,7 +16,8 @@ from torch import nn
 
 from ..tensors.nested import tensors_in
 from ..torch_internals import has_forward_hooks, holders, node_number, nodes_made, saved_by_nodes
-from .frame import Frame, Frames
+from .frame import Frame
+from .frames import Frames
 from .weight import Weights
 
 _LIBRARIES = ("torch.", "transformers.", "peft.", "kernels.", "lightning_megatrain.")

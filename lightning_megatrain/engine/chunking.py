@@ -39,7 +39,7 @@ from ..torch_internals import (
     version_of,
 )
 from .block import Block
-from .frame import Recorder
+from .recorder import Recorder
 from .weight import Weights
 
 _MOST_EXPERTS = 8
@@ -135,7 +135,7 @@ class Chunks(Scope):
                 if is_kept and not is_checkpointed and self._saved:
                     self.copy_leaves()
             for values in self._saved if self.hooks else ():
-                values.put_away(*self.hooks, once=is_checkpointed)
+                values.put_away(self.hooks[0], self.hooks[1], once=is_checkpointed)
         finally:
             self._is_open, self._leaves, self._saved = False, {}, []
 

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 from ..torch_internals import dynamo_config, has_cpp_compiler, has_triton, in_backward
 from .block import Block
-from .frame import Recorder
 from .pieces import compiled_in_pieces
+from .recorder import Recorder
 
 _TRACES_PER_LAYER = 8
 

@@ -31,8 +31,9 @@ from ..torch_internals import nodes_made, off_tape
 from .bare import BareRun
 from .block import Block, Prefetcher
 from .eviction import left_behind
-from .frame import Frame, Recorder
+from .frame import Frame
 from .guests import Guests
+from .recorder import Recorder
 from .stash import Stash
 from .usage import Size, Usage
 from .weight import Source, Weight, Weights

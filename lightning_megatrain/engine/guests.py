@@ -39,12 +39,14 @@ class Guests:
         self._planned_for: tuple[int, int] | None = None
         self._first: Block | None = None
         self._slack = self._step = self._working = self._reserve = 0
-        self._is_training_step = self._is_step_fresh = False
+        self._is_training_step = self._is_step_fresh = self._has_evicted = False
         self._generated: dict[bool, dict[Source, bool]] = {}
         """By the kind of step, what the last one used if it began by generating. The next waits for no repeat."""
 
     def begin_step(self, trains: bool) -> None:
         self._step, self._is_training_step, self._is_step_fresh = self._step + 1, trains, True
+        if self._has_evicted:  # The last step's KV cache is gone.
+            self._planned_for, self._has_evicted = None, False
 
     def note(self, source: Source, only_rows: bool = False) -> None:
         """A forward without gradients has used it."""
@@ -79,6 +81,7 @@ class Guests:
             self._choose(limit, is_decoding)
         while self._guests and self._in_use() + self._reserve > limit:
             self._guests.pop().stop_lodging()
+            self._has_evicted = True
             self._set_pace(is_decoding)
 
     def _in_use(self) -> int:

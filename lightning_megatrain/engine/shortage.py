@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..memory import cuda
+from ..memory.link import ring_size
 from ..planning.plan import Plan
 from ..tensors.nested import tensors_in
 from ..units import format_size
@@ -69,11 +70,12 @@ class Shortage:
             return
         count = Counter(self._kinds[each] for each in self._blocks[self._blocks.index(block) :] if each.is_layer)[kind]
         on_device = (self._plan.device_budget or 0) - self._plan.layer_bytes if self._plan.chooses_activations else 0
+        ram = max(ram, 0) + ring_size(self._plan.window)  # A refusal must be sure, and the ring may never be needed.
         if count * first.nbytes > ram + max(on_device, 0):
             raise MemoryError(
                 f"The inputs of {count} {block.kind} blocks take {format_size(count * first.nbytes)} for this batch of "
                 f"shape {list(first.shape)}, and wait in RAM for the backward. Beside the model, the RAM has room for "
-                f"{format_size(max(int(ram), 0))}. Use shorter sequences or {_SMALLER}, or free some RAM."
+                f"{format_size(int(ram))}. Use shorter sequences or {_SMALLER}, or free some RAM."
             )
         self._checked[kind] = first.nbytes
 
@@ -105,7 +107,7 @@ class Shortage:
                 f"{_SMALLER}."
             )
         if place == "update":
-            return "the update ran out of memory. Muon needs room for its largest matrix. Raise device_memory."
+            return "the update, or a hook around it, ran out of memory. Muon needs room for its largest matrix."
         more = "" if self._failed_in and self._failed_in[1] else "chunk_blocks='always', "
         return (
             f"a block's activations ran out of memory{where or ' in the backward'}. Use {more}{_SMALLER} or smaller "

@@ -24,8 +24,9 @@ import torch
 from torch import Tensor, nn
 
 from ..engine.block import Prefetcher
-from ..engine.frame import Frames, Recorder
+from ..engine.frames import Frames
 from ..engine.governor import Governor
+from ..engine.recorder import Recorder
 from ..engine.shortage import Shortage
 from ..engine.weight import Source, Weight, Weights
 from ..kernels.layout import is_dense

@@ -10,7 +10,8 @@ from torch import nn
 
 from lightning_megatrain import MegaTrainConfig
 from lightning_megatrain.engine.block import BindingState
-from lightning_megatrain.engine.frame import Frames, FrameState
+from lightning_megatrain.engine.frame import FrameState
+from lightning_megatrain.engine.frames import Frames
 from lightning_megatrain.engine.gradient import Place
 from lightning_megatrain.engine.weight import Mirror
 from lightning_megatrain.optim.fold import Accumulation
