@@ -250,11 +250,23 @@ class Recipe(Task):
 
 
 @pytest.mark.streaming
-@pytest.mark.parametrize("precision", ["32-true", pytest.param("bf16-mixed", marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("name", LOSSES)
-def test_a_common_loss_never_has_whole_logits(name, precision, counts):
-    tolerance = harness.TO_ROUNDING if precision == "32-true" else CHUNKED_16_BITS
-    both_ways(lambda: Recipe(LOSSES[name]), tolerance=tolerance, precision=precision)
+def test_a_common_loss_never_has_whole_logits(name, counts):
+    both_ways(lambda: Recipe(LOSSES[name]))
+    assert counts["chunked"] and not counts["whole"]
+
+
+@pytest.mark.streaming
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_common_loss_in_16_bits_is_as_near_to_fp32_as_plain_lightning_is(name, counts):
+    """DPO's gradient is a difference of large sums, so single elements show each rounding of a chunk."""
+    build = lambda: Recipe(LOSSES[name])  # noqa: E731
+    wide, plain, ours = train(build, False), *(train(build, each, precision="bf16-mixed") for each in (False, True))
+    assert harness.distance(ours, wide, build) < 1.1 * harness.distance(plain, wide, build)
+    assert harness.distance(ours, plain, build) < 2**-6
+    if not name.startswith("dpo"):
+        assert_same(ours.record, plain.record, CHUNKED_16_BITS)
     assert counts["chunked"] and not counts["whole"]
 
 

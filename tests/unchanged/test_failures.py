@@ -83,18 +83,20 @@ def test_a_failed_step_leaves_the_last_whole_one(phase, fault, error, precision,
 
 @pytest.mark.simulated
 @pytest.mark.parametrize("precision", ["bf16-mixed", "32-true"])
-@pytest.mark.parametrize("least", [80, 90, 100])
+@pytest.mark.parametrize("least, chunks", [(80, "never"), (90, "never"), (100, "never"), (80, "always")])
 @pytest.mark.thorough
-def test_running_out_of_memory_at_any_point_is_clean(least, precision):
+def test_running_out_of_memory_at_any_point_is_clean(least, precision, chunks):
     import simdevice
 
-    expected, base, outcomes = after(2, "device", precision=precision), harness.allocated(), set()
+    # A small budget would make each matrix a block, and those have no chunks.
+    settings = dict(chunk_blocks=chunks, blocks="net.?" if chunks == "always" else "auto")
+    expected, base, outcomes = after(2, "device", precision=precision, settings=settings), harness.allocated(), set()
     for kibibytes in range(least, 350, 30):
         harness.cap_device(kibibytes * 1024 + base * 3 / 97)  # The margin is also 3% of what other tests left.
         torch.manual_seed(0)
         module = FailsOnTheThirdStep()
         try:
-            make_trainer(True, precision=precision, max_steps=2).fit(module)
+            make_trainer(True, settings=settings, precision=precision, max_steps=2).fit(module)
             assert_same(module.state_dict(), expected.state_dict(), EXACT)
             outcomes.add("trained")
         except (torch.OutOfMemoryError, MemoryError) as error:
