@@ -276,9 +276,9 @@ class Runtime:
         if not self.streams or frames.running is not None or in_backward() or under_transform():
             yield self._plan.activations
             return
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and governor.guests.visits:
             governor.end_hosting()
-        elif self._has_guests(block, arguments):
+        elif not torch.is_grad_enabled() and self._has_guests(block, arguments):
             yield "keep"
             return
         try:

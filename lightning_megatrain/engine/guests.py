@@ -31,7 +31,7 @@ class Guests:
         self._is_allowed = plan.device_budget is not None and plan.chooses_residents
         self.is_hosting = self.streams_singly = False
         """The second: a layer's weights go up one at a time, which takes the least room."""
-        self._visits: dict[Block, int] = {}
+        self.visits: dict[Block, int] = {}
         """The step of each block's last run, since the last one with gradients."""
         self._used: dict[Source, bool] = {}
         """With whether only rows of it were."""
@@ -50,20 +50,20 @@ class Guests:
 
     def note(self, source: Source, only_rows: bool = False) -> None:
         """A forward without gradients has used it."""
-        if self._is_allowed and self._visits:
+        if self._is_allowed and self.visits:
             self._used[source] = only_rows and self._used.get(source, True)
 
     def enter(self, block: Block, need: Callable[[], tuple[int, int]]) -> bool:
         """For a run without gradients. ``need`` gives its tokens and bytes. Returns whether it is hosting."""
         if not self._is_allowed:
             return False
-        if self._is_step_fresh and not self._visits:
+        if self._is_step_fresh and not self.visits:
             self._used = self._generated.pop(self._is_training_step, {})
             self._first = block if self._used else None
-        if self._visits.get(block) == self._step and self._is_step_fresh:
+        if self.visits.get(block) == self._step and self._is_step_fresh:
             self._generated[self._is_training_step] = self._used
-        self._first = block if self._first is None and block in self._visits else self._first
-        self._visits[block] = self._step
+        self._first = block if self._first is None and block in self.visits else self._first
+        self.visits[block] = self._step
         if self._first is not None:
             tokens, size = need()
             self.is_hosting = self._weights.has_guests = True
@@ -161,10 +161,10 @@ class Guests:
     def leave(self) -> bool:
         """Gradients are next. Returns whether it was hosting."""
         was_hosting, self._is_step_fresh = self.is_hosting, False
-        if self._visits:
+        if self.visits:
             for guest in self._guests:
                 guest.stop_lodging(may_stay=True)
-            self._visits, self._used, self._guests, self._first, self._planned_for = {}, {}, [], None, None
+            self.visits, self._used, self._guests, self._first, self._planned_for = {}, {}, [], None, None
             self.is_hosting = self.streams_singly = self._weights.has_guests = False
             self._prefetcher.while_hosting = None
         if was_hosting:

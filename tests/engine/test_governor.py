@@ -120,7 +120,11 @@ def test_what_fits_the_leanest_plan_fits_whatever_the_first_step_showed(task):
     outcomes = []
     lean = peak_of(lambda: outcomes.append(train(lambda: wide([256] * 5, task), True).record))
     cap_device(1.25 * lean)
-    assert_same(train(lambda: wide([256] * 5, task), True, settings=AUTO).record, outcomes[0], EXACT)
+    assert_same(
+        train(lambda: wide([256] * 5, task), True, settings=AUTO | dict(chunk_blocks="never")).record,
+        outcomes[0],
+        EXACT,
+    )
 
 
 def test_an_op_that_runs_out_of_memory_runs_again(monkeypatch):
