@@ -32,8 +32,9 @@ _CHOICES = {
     "state": ("native", "int8", "int4"),
     "gradients": ("keep", "fold"),
     "link": ("native", "int8", "int4"),
+    "matmul": ("native", "fp8", "int8"),
 }
-LOSSY = ("optimizer", "weights", "frozen_weights", "state", "gradients", "link")
+LOSSY = ("optimizer", "weights", "frozen_weights", "state", "gradients", "link", "matmul")
 """The settings that change a run's results."""
 _SWITCHES = {"false": False, "true": True, "no": False, "yes": True, "off": False, "on": True, "0": False, "1": True}
 _ENVIRONMENT_VARIABLE = "MEGATRAIN_CONFIG"
@@ -62,6 +63,7 @@ class MegaTrainConfig:
         compile: Whether the model's repeated layers run through ``torch.compile``.
         chunk_blocks: Whether layers run a few tokens at a time: ``"always"``, ``"never"``, or with ``"auto"`` where
             they would not fit otherwise.
+        matmul: The format of the layers' large products in training steps: ``"native"``, ``"fp8"`` or ``"int8"``.
     """
 
     device_memory: int | str = AUTO
@@ -78,6 +80,7 @@ class MegaTrainConfig:
     compile: bool = False
     disk: str | None = None
     chunk_blocks: str = AUTO
+    matmul: str = "native"
 
     def __post_init__(self) -> None:
         self.device_memory = _size("device_memory", self.device_memory)

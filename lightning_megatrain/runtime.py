@@ -22,14 +22,15 @@ from .engine.bare import BareRun, has_aliases, is_library_code
 from .engine.block import Block, Prefetcher
 from .engine.block_calls import Call, Forward, watched
 from .engine.chunking import Chunker, Chunks
-from .engine.compiled import Compiler, check_toolchain
+from .engine.compiled import Compiler, Operands, check_toolchain
 from .engine.frames import Frames, under_transform
 from .engine.governor import Governor
 from .engine.recorder import Recorder
 from .engine.shortage import Shortage
 from .engine.weight import Weight, Weights
 from .estimates.budgets import Budgets
-from .estimates.summary import kept_gradients, on_ranks, placed, routing, savings, summary
+from .estimates.sizing import copied_bytes
+from .estimates.summary import kept_gradients, on_ranks, placed, products, quantized_copies, routing, savings, summary
 from .kernels.codecs import BY_SETTING
 from .memory import cuda, pages
 from .memory.link import Link, SameMemory
@@ -46,6 +47,7 @@ from .proxy.guard import Guard
 from .proxy.host_tensor import HostTensor, swapped
 from .proxy.overrides import overrides_for
 from .proxy.probes import check_torch, transforms_can_be_allowed
+from .proxy.quantizer import Choice, check_format
 from .proxy.routing import Router
 from .proxy.unguarded_calls import patched, transform_input, transforms_allowed
 from .rows.logits import DeferringHead
@@ -98,6 +100,7 @@ class Runtime:
         check_torch()
         if config.compile:
             check_toolchain(device)
+        check_format(config.matmul, device)
         self._module, self._device, self._config, self._team = module, device, config, team
         self._cast, self._training, self._say = cast, training, say
         self._budgets = Budgets(module, device, config, team, mixed=cast is not None, training=training)
@@ -120,7 +123,9 @@ class Runtime:
         writing = contextlib.nullcontext if team is None else functools.partial(WriteOnce, team)
         self._shortage = Shortage(self._plan, self._budgets.blocks, device)
         parts = self.weights, self._prefetcher, self._frames, self.governor, self._shortage
-        self.router = Router(*parts, self, overrides_for(device), writing)
+        self._choice = Choice.of(config.matmul if training else "native", module, is_mixed=cast is not None)
+        self.router = Router(*parts, self._choice, self, overrides_for(device), writing)
+        self._quantizer, self._has_listed_products = self.router.quantizer, self._choice.kind is None
         self._guard = Guard(
             self.weights,
             self.router.ties,
@@ -130,7 +135,7 @@ class Runtime:
             self.governor.give_way,
         )
         self._compiler = Compiler(device, self._budgets.blocks if config.compile else (), self.streams)
-        self._chunker = Chunker(config.chunk_blocks, self._plan, self.weights)
+        self._chunker = Chunker(config, self._plan, self.weights)
         self.adoption = Adoption(module, self.router)
         parts_of_ranks = self.adoption, self.formats
         self.ranks = Ranks(*parts_of_ranks) if team is None else SharedHost(*parts_of_ranks, team, module, codec)
@@ -151,7 +156,8 @@ class Runtime:
         self.adoption.place(self._waits if is_alone else lambda _: True)
         if self.streams:
             enter(self._guard)
-        if self.streams or self._plan.compiles or self._plan.activations == "recompute" or not is_alone:
+        has_work = self._plan.compiles or self._plan.activations == "recompute" or self._choice.parameters
+        if self.streams or has_work or not is_alone:
             # Backward runs on the calling thread, so the engine needs no locks and an error or Ctrl-C ends it at once.
             enter(torch.autograd.set_multithreading_enabled(False))
             enter(patched(self.router))
@@ -181,6 +187,8 @@ class Runtime:
         )
         self.weights.policy.room, self.governor.stash_room, self._passing = room, budgets.stash_room, host.size.passing
         lines = [summary(self._module, budgets.blocks, self._plan, self._device, host), *kept_gradients(room)]
+        copies = self.governor.allow_copies(copied_bytes(self._choice.parameters, self.formats) * self.streams)
+        lines += quantized_copies(*copies)
         lines += [*savings(self._module, self._config, self.formats), *routing(self._module, optimizers)]
         lines += on_ranks(self._team, filter(self.ranks.runs_as_user, optimizers)) if self._team else []
         self._summary = "\n".join(lines)
@@ -204,7 +212,8 @@ class Runtime:
             self.ranks.begin_step()
         if self.phase is Phase.BACKWARD:  # The last one raised.
             self._end_backward()
-        self._compiler.begin_step()
+        self._quantizer.begin_step(training)
+        self._compiler.begin_step(bool(self._quantizer.products))
         self.weights.begin_turns()
         with as_host():
             self.governor.begin_step(counts=training or not self._training, trains=self._training)
@@ -218,6 +227,9 @@ class Runtime:
                 self.governor.sample()
         with as_host():
             self.router.indices.check()
+        if training and not self._has_listed_products:
+            self._has_listed_products = True
+            self._say(products(self._module, self._config.matmul, self._quantizer.used))
         if self.governor.first_choice is not None and not self._has_announced:
             self._has_announced = True
             self._say(placed(*self.governor.first_choice))
@@ -243,11 +255,11 @@ class Runtime:
         is_outermost, is_checkpointed = frames.running is None, bool(tokens) and frames.is_checkpointed
         may_compile = not (opaque or tokens) and (frames.between is not None or in_backward())
         with self._shortage.running(block, bool(tokens)), self._planned(block, arguments) as wanted:
-            mirrored: Collection[int] = ()
+            operands = None
             mode, first_node = frames.mode_for(block, wanted, opaque), nodes_made()
             if may_compile and self._compiler.takes(block, governor.is_measuring):
                 forward, opaque = self._compiler.function(block, forward), True
-                mirrored = self._compiler.mirrored(block) if self.streams else ()
+                operands = self._compiler.operands(block)
             with frames.recording(block, arguments, mode) as recorder:
                 recorder.products = governor.products(block)
                 with (
@@ -255,7 +267,7 @@ class Runtime:
                     frames.watching(block, recorder, mode, arguments, self._guard.aside()),
                     self._in_chunks(tokens, recorder, mode, is_checkpointed)
                     if tokens
-                    else self._around(block, opaque, mirrored),
+                    else self._around(block, opaque, operands or Operands()),
                 ):
                     yield forward, outputs
                 if may_compile and not opaque:
@@ -309,7 +321,7 @@ class Runtime:
         if not binds or not self.router.is_training_thread or under_transform():
             yield
             return
-        binding = block.binding(self._device)
+        binding = block.binding(self._device, bool(self._quantizer.products))
         with labelled("megatrain: upload"), as_host(), off_tape():
             recorder.bound = dict(self._prefetcher.bind(binding))
         if block.is_library[0] != hooks_made():
@@ -340,13 +352,25 @@ class Runtime:
         with recorder.chunks.running(mode == "keep", is_checkpointed):
             yield
 
-    def _around(self, block: Block, opaque: bool, mirrored: Collection[int]) -> contextlib.AbstractContextManager[Any]:
+    def _around(self, block: Block, opaque: bool, operands: Operands) -> contextlib.AbstractContextManager[Any]:
         """For a block whose ops the router would not see."""
+
+        def plain(parameter: Tensor) -> Tensor:
+            if form := operands.quantized.get(id(parameter)):
+                return self._quantizer.traced(parameter, form)
+            # A packed weight would break the graph.
+            return (
+                parameter.clone()
+                if self._plan.compiles and isinstance(parameter, Packed)
+                else parameter.view_as(parameter)
+            )
+
         if self.streams:
-            return self.router.swapped_in(block.module, mirrored) if opaque else contextlib.nullcontext()
+            return self.router.swapped_in(block.module, *operands) if opaque else contextlib.nullcontext()
         if opaque:
-            unpacks = self._plan.compiles  # A packed weight would break the graph.
-            return swapped(block.module, lambda p: p.clone() if unpacks and isinstance(p, Packed) else p.view_as(p))
+            return swapped(block.module, plain, also=operands.quantized)
+        if self._quantizer.has_work_in(block.module):
+            return self._quantizer.watching()
         is_alone = not self._frames.is_checkpointed and self._plan.activations == "recompute"
         defers = is_alone and self._frames.between is not None and type(block.module) is nn.Linear
         return DeferringHead() if defers else contextlib.nullcontext()

@@ -72,6 +72,7 @@ set_key_excluded = _C._dispatch_tls_set_dispatch_key_excluded
 device_constructors = _device._device_constructors
 tree_leaves = _pytree.tree_leaves
 copy_each, add_to_each = torch._foreach_copy_, torch._foreach_add_
+int8_product, fp8_product, grouped_product = torch._int_mm, torch._scaled_mm, torch._grouped_mm
 TO_COPY, ZERO_EACH = torch.ops.aten._to_copy.default, torch.ops.aten._foreach_zero_.default
 NLL_LOSS = torch.ops.aten.nll_loss_forward.default
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default

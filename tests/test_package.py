@@ -20,6 +20,7 @@ LEVELS = [
     "files config",
     "planning",
     "tensors",
+    "matmul",
     "rows",
     "engine",
     "proxy",

@@ -12,7 +12,8 @@ import torch
 from rich import box
 from rich.table import Table
 
-from ..estimates.machine import measure
+from ..estimates.machine import gain, measure
+from ..kernels.quantizing import BY_NAME
 from ..memory import cuda
 from ..memory.cores import threads_alone
 from ..memory.system import available_host_bytes
@@ -53,6 +54,7 @@ def _facts(device: torch.device) -> dict[str, Any]:
         "has_cuda_build": torch.version.cuda is not None,
         "precision": card.precision,
         "flops_per_second": card.flops,
+        "matmul_gains": {name: gain(device, name) for name in BY_NAME},
         "free_device_bytes": card.memory,
         "upload_bytes_per_second": measured.upload,
         "download_bytes_per_second": measured.download,
@@ -135,6 +137,11 @@ def _table(facts: dict[str, Any]) -> Table:
     free = "" if facts["free_device_bytes"] is None else f", {format_size(facts['free_device_bytes'])} free"
     table.add_row("device", f"{facts['device']}{free}")
     table.add_row("matmul", f"{facts['flops_per_second'] / 1e12:.3g} TFLOPS in {facts['precision']}")
+    gains = (
+        f"no {name}" if times is None else f"{times:.1f} times that in {name}"
+        for name, times in facts["matmul_gains"].items()
+    )
+    table.add_row("8-bit matmul", ", ".join(gains))
     if facts["upload_bytes_per_second"] is None:
         table.add_row("link, pinning", "not needed, since the device shares the host's memory")
     else:

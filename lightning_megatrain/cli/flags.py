@@ -11,6 +11,11 @@ BENCHED = ("megatrain", "plain", "fsdp2", "deepspeed", "reflow", "host_kernel")
 _PRESETS = ("exact", "8bit", "muon", "lean")
 _MODEL = "a Hugging Face name, or a folder"
 _ACCELERATOR = "a Lightning accelerator's name or class path (default: auto)"
+_MATMUL: dict[str, Any] = {
+    "type": str.lower,
+    "choices": ("native", "fp8", "int8"),
+    "help": "the format of the layers' large products. 8 bits are faster, and lossy (default: native)",
+}
 _SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
 
 
@@ -143,6 +148,7 @@ def _plan(command: argparse.ArgumentParser) -> None:
     add("--length", type=_count, metavar="N", help="tokens in a sequence (default: 2048, or 256 on CPU)")
     add("--accumulate", type=_count, default=1, metavar="N", help="micro-batches in a step (default: 1)")
     add("--compile", action="store_true", help="for a run with `compile: true`, as finetune's is on a GPU")
+    add("--matmul", default="native", **_MATMUL)
     add("--json", action="store_true", help="print JSON instead of a table")
 
 
@@ -206,6 +212,7 @@ def _finetune_recipe(group: Any) -> None:
         help="such as q_proj,v_proj (default: the language model's linear layers and experts)",
     )
     add("--preset", type=str.lower, choices=_PRESETS, default="exact", help="how to save RAM (default: exact)")
+    add("--matmul", **_MATMUL)
     add("--lr", type=_positive, help="the highest rate (default: 2e-5; 5e-5 under muon and lean; 2e-4 with --lora)")
     add("--warmup", type=_warmup, metavar="STEPS|SHARE", help="over which the rate rises (default: 0.03)")
     add("--weight-decay", type=_below_one, metavar="N", help="of matrices (default: 0)")
@@ -253,6 +260,7 @@ def _bench(command: argparse.ArgumentParser) -> None:
     add("--devices", type=int, default=1, metavar="N", help="train data-parallel on N devices, on Linux (default: 1)")
     add("--precision", help="as for the Trainer (default: the fastest that the device has)")
     add("--config", metavar="FILE", help="a YAML file of megatrain settings")
+    add("--matmul", **_MATMUL)
     add("--device-memory", type=_size, metavar="SIZE", help="cap every contender's device memory, such as 24GB")
     names = ",".join(BENCHED)
     about = "reflow is ZeRO-3 with DeepSpeed's asynchronous optimizer, and host_kernel times AdamW alone"

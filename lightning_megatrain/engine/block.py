@@ -79,9 +79,9 @@ class Block:
     def kind(self) -> str:
         return type(getattr(self.module, "_orig_mod", self.module)).__name__
 
-    def binding(self, device: torch.device) -> Binding:
-        cast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-        return self.bindings.get(cast) or self.bindings.setdefault(cast, Binding(self))
+    def binding(self, device: torch.device, quantizes: bool) -> Binding:
+        key = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type), quantizes
+        return self.bindings.get(key) or self.bindings.setdefault(key, Binding(self))
 
 
 _Stop = Source | Binding

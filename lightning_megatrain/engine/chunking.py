@@ -20,6 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..config import MegaTrainConfig
 from ..planning.plan import Plan
 from ..rows import attention
 from ..rows.deferred import call, is_torch_op
@@ -44,11 +45,13 @@ from .weight import Weights
 
 _MOST_EXPERTS = 8
 """That a token is taken to visit."""
-_PER_EDGE = 3
-"""A layer's backward takes this many elements for each that enters or leaves a product, with the allocator's holes.
+_PER_EDGE = {2: 6.0, 4: 8.3}
+"""The bytes that a layer's backward takes for each element that enters or leaves a product, by the size of those.
 
-From Llama, in a dry run.
+From Llama in a dry run, with the allocator's holes. Under mixed precision its norms and residuals are still in fp32.
 """
+_INT8_SUMS = 1.0
+"""More bytes, since those have 32 bits."""
 _PER_INPUT = 8
 """A norm holds this many times its input, in fp32."""
 _WITHOUT_GRADIENTS = 0.45
@@ -69,17 +72,24 @@ def edges_of(module: nn.Module) -> int:
     )
 
 
-def whole_bytes(edges: int, tokens: int, width: int, itemsize: int, has_gradients: bool = True) -> int:
+def whole_bytes(edges: int, tokens: int, width: int, itemsize: int, matmul: str, has_gradients: bool = True) -> int:
     """The most that a block holds when it runs whole, weights aside. ``itemsize`` is that of its products."""
-    size = tokens * max(_PER_EDGE * edges * itemsize, _PER_INPUT * width * 4)
+    per_edge = _PER_EDGE.get(itemsize, 2.0 * itemsize) + _INT8_SUMS * (matmul == "int8")
+    size = tokens * max(per_edge * edges, _PER_INPUT * width * 4)
     return int(size if has_gradients else size * _WITHOUT_GRADIENTS)
+
+
+def runs_in_chunks(setting: str, block: Block, edges: int, size: int, room: float) -> bool:
+    """``size`` is its :func:`whole_bytes`. A head has its own way."""
+    return (setting == "always" or (setting != "never" and size > room)) and (block.is_layer or not edges)
 
 
 class Chunker:
     """Decides which runs of a block are in chunks. The runtime owns it. See Note [Blocks in chunks]."""
 
-    def __init__(self, setting: str, plan: Plan, weights: Weights) -> None:
-        self._setting, self._weights = setting if weights.streams else "never", weights
+    def __init__(self, config: MegaTrainConfig, plan: Plan, weights: Weights) -> None:
+        self._setting, self._weights = config.chunk_blocks if weights.streams else "never", weights
+        self._matmul = config.matmul
         self._room = math.inf if plan.device_budget is None else plan.device_budget - plan.layer_bytes
         self._edges: dict[Block, int] = {}
 
@@ -92,16 +102,19 @@ class Chunker:
             self._edges[block] = edges_of(block.module)
         itemsize = 2 if torch.is_autocast_enabled(device.type) else first.itemsize
         tokens = math.prod(first.shape[:-1])
-        return tokens, whole_bytes(self._edges[block], tokens, first.shape[-1], itemsize, torch.is_grad_enabled())
+        return tokens, whole_bytes(
+            self._edges[block], tokens, first.shape[-1], itemsize, self._matmul, torch.is_grad_enabled()
+        )
 
     def tokens(self, block: Block, arguments: Sequence[Any]) -> int:
-        """Zero unless this run is in chunks. A head has its own way."""
+        """Zero unless this run is in chunks."""
         if self._setting == "never":
             return 0
         with as_host():
             tokens, size = self.need(block, arguments)
-        is_due = tokens > 1 and (size > self._room or self._setting == "always")
-        return tokens if is_due and (block.is_layer or not self._edges[block]) else 0
+        return (
+            tokens if tokens > 1 and runs_in_chunks(self._setting, block, self._edges[block], size, self._room) else 0
+        )
 
 
 class Chunks(Scope):

@@ -5,16 +5,20 @@ A layer's first step in each mode is eager, and shows which of its weights only 
 layer then gets mirrors for those. Dynamo traces it once for each kind, or once for each layer if their Python differs,
 as it does around a KV cache. Equal graphs share one compilation either way. The tape records a compiled forward like
 any other: see Note [Pieces].
+
+The eager step also shows which products are in 8 bits. A layer that takes a view of such a weight, as experts do, or
+uses one twice, stays eager.
 """
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ..matmul.quantized import Form
 from ..torch_internals import dynamo_config, has_cpp_compiler, has_triton, in_backward
 from .block import Block
 from .pieces import compiled_in_pieces
@@ -23,45 +27,57 @@ from .recorder import Recorder
 _TRACES_PER_LAYER = 8
 
 
+class Operands(NamedTuple):
+    """How a compiled layer gets its parameters, by their ids."""
+
+    mirrored: frozenset[int] = frozenset()
+    """These travel as 16 bits."""
+    quantized: Mapping[int, Form] = {}
+
+
 class Compiler:
     """Decides which runs of a layer are compiled. The runtime owns it. See Note [Compiled layers]."""
 
     def __init__(self, device: torch.device, blocks: Sequence[Block], streams: bool) -> None:
-        self._device, self._streams = device, streams
+        self._device, self._streams, self._quantizes = device, streams, False
         self._layers = {block for block in blocks if block.is_layer}
         self._limit = _TRACES_PER_LAYER * max(len(self._layers), 1)
-        self._mirrored: dict[object, frozenset[int]] = {}
+        self._operands: dict[object, Operands] = {}
         self._functions: dict[Block, Callable[..., Any]] = {}
         self._decided: dict[object, bool] = {}
 
-    def begin_step(self) -> None:
+    def begin_step(self, quantizes: bool) -> None:
         self._decided.clear()
+        self._quantizes = quantizes
 
     def _mode(self, block: Block) -> object:
-        kind = self._device.type
-        return block, block.module.training, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        cast = torch.is_autocast_enabled(kind := self._device.type) and torch.get_autocast_dtype(kind)
+        return block, block.module.training, cast, self._quantizes
 
     def takes(self, block: Block, is_measuring: bool) -> bool:
         """The answer holds for a whole step, since the user's checkpoint must see the same ops twice."""
         if block not in self._layers:
             return False
         if (mode := self._mode(block)) not in self._decided:
-            self._decided[mode] = not self._streams or (mode in self._mirrored and not is_measuring)
+            self._decided[mode] = not (self._streams or self._quantizes) or (
+                mode in self._operands and not is_measuring
+            )
         return self._decided[mode]
 
-    def mirrored(self, block: Block) -> frozenset[int]:
-        """The ids of the parameters that travel as 16 bits."""
-        return self._mirrored[self._mode(block)]
+    def operands(self, block: Block) -> Operands:
+        return self._operands.get(self._mode(block), Operands())
 
     def learn(self, block: Block, recorder: Recorder) -> None:
         """From an eager run."""
         if block not in self._layers or in_backward():
             return
-        if recorder.writes_weights:
-            self._layers.discard(block)  # It would write to its copy.
+        quantized = {key: form for key, form in recorder.quantized if form is not None}
+        if recorder.writes_weights or len(quantized) < len(recorder.quantized):
+            self._layers.discard(block)  # The first would write to its copy.
         uses = Counter(source.weight for source in recorder.fetched)
         once = [source.weight for source in recorder.fetched if source.is_mirror and uses[source.weight] == 1]
-        self._mirrored[self._mode(block)] = frozenset(id(weight.parameter) for weight in once) - recorder.asked_dtype
+        mirrored = frozenset(id(weight.parameter) for weight in once) - recorder.asked_dtype
+        self._operands[self._mode(block)] = Operands(mirrored, quantized)
 
     def function(self, block: Block, forward: Callable[..., Any]) -> Callable[..., Any]:
         if block not in self._functions:

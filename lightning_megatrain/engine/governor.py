@@ -33,6 +33,7 @@ from .block import Block, Prefetcher
 from .eviction import left_behind
 from .frame import Frame
 from .guests import Guests
+from .quantized_source import HostCopies, QuantizedSource
 from .recorder import Recorder
 from .stash import Stash
 from .usage import Size, Usage
@@ -68,6 +69,7 @@ class Governor:
         self._device = weights.link.device
         self._may_plan = plan.device_budget is not None and (plan.chooses_activations or plan.chooses_residents)
         self.guests = Guests(plan, weights, prefetcher, self._drop_residents)
+        self.copies = HostCopies(weights.link)
         self.host_room, self._devices = 0, devices
         self.stash_room: float = math.inf
         """The RAM that stashes can have at most. A placement chooses to spend only :attr:`host_room`."""
@@ -231,7 +233,15 @@ class Governor:
         if not (self._may_plan and self._plan.chooses_activations) or link.pool.has_free(size):
             return True
         policy.review_room(size)
+        if link.pool.size + self.copies.size + size > self.stash_room or size > available_host_bytes():
+            self.copies.give_up()
         return link.pool.size + size <= self.stash_room and size <= available_host_bytes()
+
+    def allow_copies(self, size: int) -> tuple[int, bool]:
+        """Gives that size, and whether it fits. See Note [Quantized copies]."""
+        if fits := size <= self.host_room:
+            self.copies.room, self.host_room = size, self.host_room - size
+        return size, fits
 
     def _usage_of(self, block: Block, size: Size) -> Usage | None:
         """Where to record. A block keeps the record of its largest micro-batch."""
@@ -287,7 +297,10 @@ class Governor:
             fused = FUSED_TRAFFIC if plan.compiles and block and block.is_layer else 1
             return self._hardware.flops / self._hardware.bandwidth * fused if self._hardware else 0
 
-        blocks = [usage.cost(growth, modes(block), flops_per_byte(block)) for block, usage in self._usages.items()]
+        gain = self._hardware.gain if self._hardware else 1
+        blocks = [
+            usage.cost(growth, modes(block), flops_per_byte(block), gain) for block, usage in self._usages.items()
+        ]
         return Workload(blocks, plan.window, *self.update or ())
 
     def placement(self, growth: float = 1.0) -> Placement:
@@ -300,7 +313,9 @@ class Governor:
             for weight in self._weights:  # The update would take the RAM's bandwidth.
                 weight.await_update()
             with off_tape():
-                alone = probe(self._weights.link, self._plan.window, dtype if flops else torch.float32)
+                sources = (source for usage in self._usages.values() for source in usage.flops)
+                kind = next((source.form.kind for source in sources if isinstance(source, QuantizedSource)), None)
+                alone = probe(self._weights.link, self._plan.window, dtype if flops else torch.float32, kind)
             self._hardware = replace(alone, ram=alone.ram * self._devices, devices=self._devices)
         spare = int(FILL * self._plan.device_budget - self._peak * max(growth, 1)) - self._slack
         workload, residents = self.workload(growth), self._plan.chooses_residents
@@ -396,5 +411,6 @@ class Governor:
         return sum(kept.nbytes for kept in map(operator.call, self._kept) if type(kept) is Stash and kept.will_move)
 
     def close(self) -> None:
+        self.copies.give_up()
         self.guests.leave()
         self._usages, self._placements, self._modes, self._products, self._resident = {}, {}, {}, {}, []

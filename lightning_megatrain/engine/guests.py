@@ -101,15 +101,15 @@ class Guests:
         self._prefetcher.release()
 
         def candidates() -> tuple[int, list[Source]]:
-            lodged = sum(guest.travelling_bytes for guest in self._guests if guest.is_lodged)
-            wanted = sorted((s for s in self._used if s.load or s.is_lodged), key=lambda s: -s.travelling_bytes)
+            lodged = sum(guest.lodging_bytes for guest in self._guests if guest.is_lodged)
+            wanted = sorted((s for s in self._used if s.load or s.is_lodged), key=lambda s: -s.lodging_bytes)
             return limit - self._in_use() + lodged - self._unpacking(), wanted
 
         room, wanted = candidates()
-        if sum(source.travelling_bytes for source in wanted if not self._used[source]) > room:
+        if sum(source.lodging_bytes for source in wanted if not self._used[source]) > room:
             self._clear_device()
             room, wanted = candidates()
-        sizes = {source: source.travelling_bytes for source in wanted if not self._used[source]}
+        sizes = {source: source.lodging_bytes for source in wanted if not self._used[source]}
         chosen, largest, all_fit = list[Source](), 0, sum(sizes.values()) <= room
         for (source, size), following in zip(sizes.items(), [*sizes.values(), 0][1:], strict=False):
             if all_fit or size + self._passing(largest or following, is_decoding) <= room:
@@ -117,8 +117,8 @@ class Guests:
             else:
                 largest = largest or size
         for table in (source for source in wanted if self._used[source] and not largest):
-            if table.travelling_bytes <= room:
-                chosen, room = [*chosen, table], room - table.travelling_bytes
+            if table.lodging_bytes <= room:
+                chosen, room = [*chosen, table], room - table.lodging_bytes
         for source in set(self._guests).difference(chosen):
             source.stop_lodging()
         self._bring(chosen, limit)
@@ -127,7 +127,7 @@ class Guests:
     def _bring(self, chosen: list[Source], limit: int) -> None:
         """All at once and the largest first. Among the weights that stream, they would leave holes."""
         device, self._guests = self._weights.link.device, []
-        missing = sum(source.travelling_bytes for source in chosen if not source.is_lodged)
+        missing = sum(source.lodging_bytes for source in chosen if not source.is_lodged)
         if missing and cuda.reserved_bytes(device) + missing > limit:
             torch.accelerator.empty_cache()
         for source in chosen:
@@ -135,7 +135,9 @@ class Guests:
             source.is_guest = source.can_prefetch()
             try:
                 if source.is_guest:
-                    source.fetch(None)
+                    upload = source.fetch(None)
+                    if source.is_quantized and not source.is_packed:
+                        upload.claim()  # It may have come in 16 bits.
                     self._guests.append(source)
             except torch.OutOfMemoryError:
                 source.stop_lodging()

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from ..matmul.quantized import Form
 from ..tensors.packed import Packed
 from ..tensors.views import View, is_describable
 from ..torch_internals import (
@@ -52,9 +53,11 @@ class Recorder:
         """The weights that were bound at the start. Each holds its upload until it is used."""
         self.is_library = self.is_bare = False
         """Whether none of the user's code runs in the block, and see Note [Bare layers]."""
-        self.uses: dict[Any, Tensor | None] = {}
+        self.uses: dict[Any, Any] = {}
         """The weights that the block has used, so that further uses share one gradient."""
         self.fetched: list[Source] = []
+        self.quantized: list[tuple[int, Form | None]] = []
+        """For each 8-bit product, its parameter's id. It has a form if it took that matrix itself, and no view."""
         self.asked_dtype: set[int] = set()
         """The ids of the weights whose dtype the block has read."""
         self.writes_weights = False

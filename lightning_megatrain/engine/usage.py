@@ -54,6 +54,8 @@ class Usage:
     inputs: int = 0
     products: dict[int, tuple[float, int]] = field(default_factory=dict)
     """The FLOPs and the result's bytes of each that a replay runs, by its place."""
+    quantized: set[int] = field(default_factory=set)
+    """The places of those in 8 bits."""
 
     def add(self, tape: Tape, replay: Replay | None) -> None:
         self.attention_flops += sum(step.flops for step in tape.products if step.is_attention)
@@ -61,15 +63,22 @@ class Usage:
         self.launches += len(tape.steps)
         replayed = {step for step, _ in replay.program.steps} if replay else ()
         for place, step in enumerate(tape.products):
+            if step.facts.op.namespace == "megatrain":
+                self.quantized.add(place)
+                self.traffic += 2 * step.traffic  # Into codes and back.
             if step in replayed and step.size:
                 flops, size = self.products.get(place, (0, 0))
                 self.products[place] = flops + step.flops, size + step.size
 
-    def cost(self, growth: float, modes: tuple[str, ...], flops_per_byte: float) -> BlockCost:
-        """The kernels between the products count as the FLOPs that the device could do in their time."""
-        flops, others = sum(self.flops.values()), self.traffic * flops_per_byte
-        trainable = sum(count for source, count in self.flops.items() if source.weight.is_trainable)
-        products = [Product(place, f * growth, math.ceil(size * growth)) for place, (f, size) in self.products.items()]
+    def cost(self, growth: float, modes: tuple[str, ...], flops_per_byte: float, gain: float) -> BlockCost:
+        """The kernels between the products, and 8-bit products, count as the FLOPs of 16-bit ones in their time."""
+        counts = {source: count / gain if source.is_quantized else count for source, count in self.flops.items()}
+        flops, others = sum(counts.values()), self.traffic * flops_per_byte
+        trainable = sum(count for source, count in counts.items() if source.weight.is_trainable)
+        products = [
+            Product(place, count * growth / (gain if place in self.quantized else 1), math.ceil(size * growth))
+            for place, (count, size) in self.products.items()
+        ]
         return BlockCost(
             weights=sum(source.travelling_bytes for source in self.flops),
             held=sum(source.nbytes for source in self.flops),

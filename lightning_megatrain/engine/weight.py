@@ -6,6 +6,7 @@ import operator
 import weakref
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -69,7 +70,8 @@ class Weight:
         """Its place among the weights of the last forward that used it."""
         self._was_written_elsewhere = False
         self._detoured_in = -1
-        self._sources: dict[torch.dtype, Source] = {}
+        self._sources: dict[object, Source] = {}
+        self.has_quantized_source = False
         self._last_upload: torch.Event | None = None
         self._bind()
 
@@ -107,6 +109,12 @@ class Weight:
         dtype = cast if cast is not None and self.host.dtype is torch.float32 else self.host.dtype
         return self._sources.get(dtype) or self._sources.setdefault(dtype, Source(self, dtype))
 
+    def source_named(self, name: object, make: Callable[[], "Source"]) -> "Source":
+        if name not in self._sources:
+            source = self._sources[name] = make()
+            self.has_quantized_source |= source.is_quantized
+        return self._sources[name]
+
     @property
     def sources(self) -> list["Source"]:
         return list(self._sources.values())
@@ -137,21 +145,29 @@ class Weight:
 
     # Going up
 
-    def upload(self, source: "Source", batch: Batch | None) -> Upload:
+    def upload(
+        self,
+        source: "Source",
+        batch: Batch | None,
+        then: Callable[[Tensor], Tensor] | None = None,
+        host: Tensor | None = None,
+    ) -> Upload:
+        """``then`` turns the values into what is claimed. ``host`` has the bytes, if the source keeps its own."""
         self.await_update()
         if self.is_being_updated:
             raise RuntimeError(
                 f"The backward needs {self.name!r} again, but `gradients: fold` has updated it. A checkpointed "
                 "function reads it without a gradient, or shares it with a reentrant one. Set gradients='keep'."
             )
-        link, store, dtype, unpack = self.weights.link, self.store, source.dtype, None
+        store, dtype, unpack = self.store, source.dtype, then
+        is_final = store is None and host is None
         if store is None:
-            host = self._current_mirror(dtype) if source.is_mirror else self.host
-        elif store.codec.dtype is dtype:
+            host = host if host is not None else self._current_mirror(dtype) if source.is_mirror else self.host
+        elif host is None and store.codec.dtype is dtype:
             host = store.data.view(dtype).as_strided(self.host.shape, self.host.stride())
-        else:
-            host, unpack = store.data, functools.partial(self._unpack, store.codec, source, self.epoch)
-        upload = link.upload(host, batch, store is None, unpack)
+        elif host is None:
+            host, unpack = store.data, functools.partial(self._unpack, store.codec, source, self.epoch, then)
+        upload = self.weights.link.upload(host, batch, is_final, unpack)
         if unpack is None:
             self.weights.copies[upload.tensor.untyped_storage()] = source, self.epoch
         self._last_upload = upload.batch.event if upload.batch else None
@@ -171,11 +187,11 @@ class Weight:
             self.mirror_state = Mirror.CURRENT
         return self.mirror
 
-    def _unpack(self, codec: Codec, source: "Source", epoch: int, data: Tensor) -> Tensor:
+    def _unpack(self, codec: Codec, source: "Source", epoch: int, then: Any, data: Tensor) -> Tensor:
         with off_tape():
             values = _unpacked(Store(data, codec, self.host.numel()), self.host, source.dtype)
         self.weights.copies[values.untyped_storage()] = source, epoch
-        return values
+        return values if then is None else then(values)
 
     @property
     def has_rows(self) -> bool:
@@ -354,8 +370,11 @@ class Weight:
 class Source:
     """A weight in one dtype. However many ask for it, one copy is on the device, for as long as someone holds it."""
 
+    is_quantized = False
+
     def __init__(self, weight: Weight, dtype: torch.dtype) -> None:
         self.weight, self.dtype = weight, dtype
+        self.name: object = dtype
         self.nbytes = weight.host.numel() * dtype.itemsize
         self.is_mirror = dtype is not weight.host.dtype
         self._upload: weakref.ref[Upload] | None = None
@@ -376,12 +395,21 @@ class Source:
     def travelling_bytes(self) -> int:
         return self.nbytes if self.weight.store is None else self.weight.store.data.numel()
 
+    @property
+    def lodging_bytes(self) -> int:
+        """As a guest."""
+        return self.travelling_bytes
+
     def travelling(self) -> Tensor:
         """A meta tensor with the layout in which it goes up."""
-        store = self.weight.store
-        if store is None or store.codec.dtype is self.dtype:
-            return torch.empty_like(self.weight.host, dtype=self.dtype, device="meta")
-        return blank_like(store.data)
+        if (store := self.weight.store) is not None and self.is_packed:
+            return blank_like(store.data)
+        return torch.empty_like(self.weight.host, dtype=self.dtype, device="meta")
+
+    @property
+    def _is_resident(self) -> bool:
+        """The plan has no room for a second form, such as a validation's."""
+        return self.weight.resident and self.is_quantized is self.weight.has_quantized_source
 
     @property
     def load(self) -> int:
@@ -403,18 +431,27 @@ class Source:
     def fetch(self, batch: Batch | None) -> Upload:
         if (upload := still_on_device(self._upload, batch)) is None:
             lodged = self._lodged and still_on_device(weakref.ref(self._lodged), batch)
-            upload = lodged.twin() if lodged else self.weight.upload(self, batch)
+            upload = self._to_lodge(lodged) if lodged else self.upload(batch)
             self._upload = weakref.ref(upload)
-            self._lodged = upload.twin() if self.is_guest else None
+            self._lodged = self._to_lodge(upload) if self.is_guest else None
         elif self.is_guest and self._lodged is None and not self.is_packed:
-            self._lodged = upload.twin()
+            self._lodged = self._to_lodge(upload)
         if not self.weight.weights.has_guests:
-            self._resident = upload if self.weight.resident else None
+            self._resident = upload if self._is_resident else None
         return upload
+
+    def upload(self, batch: Batch | None) -> Upload:
+        return self.weight.upload(self, batch)
+
+    def upload_snapshot(self, snapshot: Tensor, batch: Batch | None) -> Upload:
+        return self.weight.weights.link.upload(snapshot, batch)
+
+    def _to_lodge(self, upload: Upload) -> Upload:
+        return upload.twin()
 
     def stop_lodging(self, may_stay: bool = False) -> None:
         """It ``may_stay`` if it is resident for training."""
-        if may_stay and self._lodged is not None and self.weight.resident and not self.is_packed:
+        if may_stay and self._lodged is not None and self._is_resident and not self.is_packed:
             self._resident, self._upload = self._lodged, weakref.ref(self._lodged)
         self._lodged, self.is_guest = None, False
 
@@ -427,7 +464,7 @@ class Source:
 
     def can_prefetch(self) -> bool:
         """Not once its weight has another layout, or while an update that can be undone is under way."""
-        return not self.weight.is_being_updated and self.weight._sources.get(self.dtype) is self
+        return not self.weight.is_being_updated and self.weight._sources.get(self.name) is self
 
     def leave_device(self) -> None:
         self._resident = None
@@ -479,7 +516,7 @@ class Reading:
             self.source.weight.refresh()
         if self.snapshot is None:
             return self.source.fetch(batch)
-        upload = still_on_device(self._upload, batch) or self.source.weight.weights.link.upload(self.snapshot, batch)
+        upload = still_on_device(self._upload, batch) or self.source.upload_snapshot(self.snapshot, batch)
         self._upload = weakref.ref(upload)
         return upload
 
@@ -588,15 +625,15 @@ class Weights:
     def source_of(self, tensor: Tensor, storage: torch.UntypedStorage) -> Source | None:
         """What a device tensor is a view of, if that is a copy which still equals its weight."""
         source, epoch = self.copies.get(storage, (None, 0))
-        if source is None or source.weight.epoch != epoch or tensor.dtype is not source.dtype or version_of(tensor):
+        if source is None or source.weight.epoch != epoch or version_of(tensor):
             return None
-        return source
+        return source if tensor.dtype is source.dtype or source.is_quantized else None
 
     def bytes_on_device(self) -> int:
         """Of those that are resident, or guests."""
         weights = [weight for weight, _ in list(self._by_id.values()) if weight.resident or self.has_guests]
         staying = [source for weight in weights for source in weight._sources.values() if not source.load]
-        return sum([source.travelling_bytes if source._lodged else source.nbytes for source in staying])
+        return sum([source.lodging_bytes if source._lodged else source.nbytes for source in staying])
 
     def staleness(self, tensor: Tensor) -> Callable[[], bool] | None:
         """For a weight's copy: whether autograd, had it saved the weight itself, would by then see other values."""

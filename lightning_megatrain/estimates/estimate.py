@@ -44,8 +44,10 @@ def estimate(config: MegaTrainConfig, model: Model, machine: Machine, batch: Bat
     if not batch.size:
         wanted = math.ceil((_UNIFIED_TOKENS if hiding is None else max(hiding, _TOKENS)) / batch.length)
         batch = _largest_fitting(training, replace(batch, size=wanted), hiding or 0)
+    host, device = least_bytes(training, Workload(training.costs(batch), training.window), batch)
+    training.copies *= 2 * hardware.devices * training.copies <= machine.host_memory - host
     workload = Workload(training.costs(batch), training.window, batch.accumulate, training.update(batch))
-    (host, device), placement = least_bytes(training, workload, batch), search.leanest(workload)
+    host, placement = host + hardware.devices * training.copies, search.leanest(workload)
     if training.budget is not None:
         spare = int(FILL * training.budget) - device - training.window  # The engine's measured peak has that margin.
         placement = search.best_placement(

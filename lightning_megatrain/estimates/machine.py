@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..kernels.layout import pieces
+from ..kernels.quantizing import BY_NAME, multiplied, refusal
 from ..memory import cores, cuda
 from ..memory.arena import HostMemory, Purpose
 from ..memory.system import available_host_bytes
@@ -56,6 +57,23 @@ def measure(device: torch.device) -> Measured:
     return Measured(replace(card, is_integrated=cuda.is_integrated(device)), upload, download, pins)
 
 
+@functools.cache
+def gain(device: torch.device, matmul: str) -> float | None:
+    """How many times as fast products are in an 8-bit format, without the quantizing. None if the device lacks it."""
+    if refusal(kind := BY_NAME[matmul], device):
+        return None
+    card = measure(device).card
+    with torch.no_grad():
+        return _flops(device, kind, min(_BYTES, (card.memory or 8 * _BYTES) // 8) // 4) / card.flops
+
+
+def card_for(device: torch.device, matmul: str) -> Card:
+    card = measure(device).card
+    if matmul == "native":
+        return card
+    return replace(card, fp8=gain(device, "fp8"), int8=gain(device, "int8"))
+
+
 def _seconds(device: torch.device, work: Callable[[], object]) -> float:
     """The best of a few runs, since a busy machine only ever adds time. Events on MPS cannot time short work."""
 
@@ -75,8 +93,9 @@ def _flops(device: torch.device, dtype: torch.dtype, size: int) -> float:
     """On larger and larger matrices, until one takes long enough on the wall's clock."""
     side, rate = 256, 0.0
     while True:
-        matrix, start = torch.full((side, side), 1 / side, dtype=dtype, device=device), time.perf_counter()
-        rate = max(rate, 2 * side**3 / _seconds(device, functools.partial(torch.mm, matrix, matrix)))
+        matrix = torch.full((side, side), 1 if dtype.itemsize == 1 else 1 / side, dtype=dtype, device=device)
+        product, start = multiplied if dtype.itemsize == 1 else torch.mm, time.perf_counter()
+        rate = max(rate, 2 * side**3 / _seconds(device, functools.partial(product, matrix, matrix)))
         if time.perf_counter() - start > 4 * _LONG_ENOUGH or side >= _LARGEST_SIDE or 4 * matrix.nbytes > size:
             return rate
         side *= 2

@@ -7,7 +7,7 @@ import shlex
 from dataclasses import dataclass
 from typing import Any
 
-from ..config import PRESETS, resolve_config, strategy_name
+from ..config import PRESETS, MegaTrainConfig, resolve_config, strategy_name
 from ..memory.system import available_host_bytes, resident_bytes
 from ..planning.cost import Hardware
 from ..units import parse_count, parse_size
@@ -94,6 +94,7 @@ def plan(
     length: int | None = None,
     accumulate: int = 1,
     compile: bool = False,
+    matmul: str = "native",
 ) -> Report:
     """Estimate whether a model fits, and how long training takes, under each preset. No weights are loaded.
 
@@ -119,7 +120,10 @@ def plan(
         length: Tokens in a sequence. By default 2,048, 256 on CPU, or the most that the model takes.
         accumulate: Micro-batches in a step.
         compile: Whether the run has ``compile: true``.
+        matmul: That setting of the run.
     """
+    matmul = MegaTrainConfig(matmul=matmul).matmul
+    asked: dict[str, Any] = ({"compile": True} if compile else {}) | ({} if matmul == "native" else {"matmul": matmul})
     counts = dict(gpus=gpus, machines=machines, lora=lora, batch_size=batch_size, length=length, accumulate=accumulate)
     for name, value in counts.items():
         if value is not None and not (isinstance(value, int) and 1 <= value <= _LIMITS[name]):
@@ -150,12 +154,14 @@ def plan(
         )
     if lora is not None:
         described = with_adapters(described, lora)
-    card = known or this_machine.measure(this_machine.default_device()).card
+    card = known or this_machine.card_for(this_machine.default_device(), matmul)
     card = dataclasses.replace(card, efficiency=efficiency or card.efficiency)
     machine = _machine(card, known is None, gpus, machines, given)
     batch = Batch(batch_size or 0, length or usual_length(described, card.accelerator), accumulate)
-    report = _report(described, machine, batch, total, is_measured=known is None, compiles=bool(compile))
-    return dataclasses.replace(report, finetune=_command(report, name, lora) if name and machines == 1 else None)
+    report = _report(described, machine, batch, total, is_measured=known is None, asked=asked)
+    return dataclasses.replace(
+        report, finetune=_command(report, name, lora, matmul) if name and machines == 1 else None
+    )
 
 
 def _count(name: str, value: int | str) -> int:
@@ -198,14 +204,16 @@ def _free_bytes(card: Card, gpus: int) -> int:
     return max(available_host_bytes() - claimed, 0) + resident_bytes()
 
 
-def on_this_machine(device: Any, gpus: int, host_memory: int | None) -> Machine:
-    card = this_machine.measure(device).card
+def on_this_machine(device: Any, gpus: int, host_memory: int | None, matmul: str) -> Machine:
+    card = this_machine.card_for(device, matmul)
     hardware = Hardware(card.flops / (gpus if card.memory is None else 1), card.link, card.ram, devices=gpus)
     return Machine(card, hardware, min(filter(None, (host_memory, _free_bytes(card, gpus)))))
 
 
-def _report(model: Model, machine: Machine, batch: Batch, tokens: int, is_measured: bool, compiles: bool) -> Report:
-    settings = {preset: settings_of(preset, model) | ({"compile": True} if compiles else {}) for preset in PRESETS}
+def _report(
+    model: Model, machine: Machine, batch: Batch, tokens: int, is_measured: bool, asked: dict[str, Any]
+) -> Report:
+    settings = {preset: settings_of(preset, model) | asked for preset in PRESETS}
     configs = {preset: resolve_config(preset, {}, each) for preset, each in settings.items()}
     presets = {preset: estimate(config, model, machine, batch, tokens) for preset, config in configs.items()}
     best = presets[preset := next((preset for preset in PREFERRED if presets[preset].fits), PREFERRED[-1])]
@@ -236,8 +244,9 @@ def _report(model: Model, machine: Machine, batch: Batch, tokens: int, is_measur
     )
 
 
-def _command(report: Report, model: str, lora: int | None) -> str:
+def _command(report: Report, model: str, lora: int | None, matmul: str) -> str:
     flags = {"model": model, "data": "DATA", "output": "tuned", "lora": lora, "preset": report.preset}
+    flags |= {"matmul": None if matmul == "native" else matmul}
     flags |= {"length": report.length, "batch-size": report.presets[report.preset].batch_size}
     flags |= {name: count for name, count in (("accumulate", report.accumulate), ("devices", report.gpus)) if count > 1}
     words = [word for name, value in flags.items() if value is not None for word in (f"--{name}", str(value))]

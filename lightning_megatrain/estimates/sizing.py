@@ -1,11 +1,13 @@
 """Estimates what a module will take, before anything has run."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
 
+from ..kernels.quantizing import INT8
+from ..matmul.quantized import Form
 from ..memory import pages
 from ..planning.host import HostSize
 from ..planning.plan import BlockSize
@@ -72,3 +74,11 @@ def held_bytes(module: nn.Module) -> int:
             for p, _ in streamed(module, False)
             if not (pages.IS_EXACT and pages.is_mapped(data_of(p)))
         )
+
+
+def copied_bytes(quantized: Iterable[Tensor], formats: Formats) -> int:
+    """Of the host's copies of these weights, at most. See Note [Quantized copies]."""
+    copied = (each for each in quantized if (codec := formats.wanted(each)) is None or codec.dtype is not None)
+    return sum(
+        max(Form(INT8, torch.float32, each_way).size(each.shape) for each_way in (False, True)) for each in copied
+    )

@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..config import MegaTrainConfig
@@ -19,6 +19,7 @@ from ..planning.host import HostPlan
 from ..planning.plan import Plan
 from ..planning.search import extra_device_bytes
 from ..tensors.packing import Formats
+from ..torch_internals import as_host
 from ..units import format_count, format_size
 
 _KINDS_SHOWN = 3
@@ -72,7 +73,7 @@ def savings(module: nn.Module, config: MegaTrainConfig, formats: Formats) -> Ite
         if codec := formats.wanted(parameter):
             counts[codec.name] += parameter.numel()
     parts = [f"{format_count(count)} weights packed as {name}" for name, count in counts.items()]
-    for name in ("state", "gradients", "link"):
+    for name in ("state", "gradients", "link", "matmul"):
         if getattr(config, name) != getattr(MegaTrainConfig, name):
             parts.append(f"{name}: {getattr(config, name)}")
     if parts:
@@ -80,7 +81,6 @@ def savings(module: nn.Module, config: MegaTrainConfig, formats: Formats) -> Ite
 
 
 def routing(module: nn.Module, optimizers: Iterable[Optimizer]) -> Iterator[str]:
-    names = {id(parameter): re.sub(r"\.\d+(?=\.)", ".*", name) for name, parameter in module.named_parameters()}
     members = [
         (parameter, "Adam" if route == ADAM else "Muon")
         for optimizer in optimizers
@@ -90,11 +90,32 @@ def routing(module: nn.Module, optimizers: Iterable[Optimizer]) -> Iterator[str]
         if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
     ]
     for rule in ("Muon", "Adam") if members else ():
-        taken = sorted((parameter for parameter, to in members if to == rule), key=lambda p: -p.numel())
-        kinds = list(dict.fromkeys(names.get(id(parameter), "(outside the module)") for parameter in taken))
-        more = [f"{len(kinds) - _NAMES_SHOWN} more"] * (len(kinds) > _NAMES_SHOWN)
-        listed = ", ".join(kinds[:_NAMES_SHOWN] + more) or "nothing"
-        yield f"  {rule} takes {format_count(sum(parameter.numel() for parameter in taken))}: {listed}"
+        yield f"  {rule} takes {_listed(module, [parameter for parameter, to in members if to == rule])}"
+
+
+def _listed(module: nn.Module, parameters: Sequence[Tensor]) -> str:
+    names = {id(parameter): re.sub(r"\.\d+(?=\.)", ".*", name) for name, parameter in module.named_parameters()}
+    taken = sorted(parameters, key=lambda parameter: -parameter.numel())
+    kinds = list(dict.fromkeys(names.get(id(parameter), "(outside the module)") for parameter in taken))
+    more = [f"{len(kinds) - _NAMES_SHOWN} more"] * (len(kinds) > _NAMES_SHOWN)
+    listed = ", ".join(kinds[:_NAMES_SHOWN] + more) or "nothing"
+    return f"{format_count(sum(parameter.numel() for parameter in taken))}: {listed}"
+
+
+def quantized_copies(size: int, fits: bool) -> Iterator[str]:
+    if size and fits:
+        yield f"  {format_size(size)} more keeps the layers' weights in 8 bits for the link, while RAM has room"
+    elif size:
+        yield f"  weights cross the link in 16 bits, since the RAM cannot spare {format_size(size)} for 8-bit copies"
+
+
+def products(module: nn.Module, name: str, used: Container[int]) -> str:
+    """From the first training step, which shows how each matrix is used."""
+    with as_host():
+        matrices = [each for each in module.parameters() if not nn.parameter.is_lazy(each) and each.dim() > 1]
+        ours, others = ([each for each in matrices if (id(each) in used) is wanted] for wanted in (True, False))
+        lines = f"products in {name} take {_listed(module, ours)}", f"the other matrices are {_listed(module, others)}"
+    return "megatrain: " + "\n  ".join(lines)
 
 
 def on_ranks(team: Team, whole: Iterable[Optimizer]) -> Iterator[str]:

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from ..config import MegaTrainConfig
 from ..engine.block import Block
-from ..engine.chunking import edges_of, whole_bytes
+from ..engine.chunking import edges_of, runs_in_chunks, whole_bytes
 from ..kernels.codecs import BY_SETTING, INT4, INT8, Codec
 from ..kernels.muon import ADAM
+from ..matmul.calls import suited
 from ..optim.costs import Loop, Trainable, update_cost
 from ..optim.members import Member, state_bytes, state_codec
 from ..optim.muon_routes import routes_of
@@ -24,7 +25,7 @@ from ..rows.logits import has_head_shape, repays_chunks
 from ..tensors.packing import Formats
 from .cards import Card
 from .model import Matrix, Model
-from .sizing import block_size, streamed
+from .sizing import block_size, copied_bytes, streamed
 
 _SAVED = {True: 2.95, False: 4.1}
 """The bytes that a layer saves for each element that enters or leaves a product, in mixed precision and in fp32."""
@@ -41,6 +42,8 @@ _CODEC_TRAFFIC: dict[tuple[Codec | None, bool], int] = {
     (INT4, True): 70,
 }
 """Bytes of device memory, to unpack, advance and pack one element of Muon's momentum, likewise."""
+_QUANTIZING = {("fp8", False): 3.6, ("fp8", True): 0.9, ("int8", False): 7.5, ("int8", True): 6.5}
+"""A forward's bytes for each element that enters or leaves an 8-bit product, eager and compiled."""
 _AROUND_ATTENTION, _BEFORE_ATTENTION = 1.25, 0.16
 """For a layer in chunks: what attention saves, over the layer's input, and the share of a replay that makes it."""
 _LAUNCHES = 8
@@ -95,6 +98,21 @@ class Training:
         self._edges = [edges_of(block.module) for block in self.blocks]
         self._flops_per_byte = machine.card.flops * machine.card.efficiency / machine.card.bandwidth
         self.is_fused = machine.card.accelerator == "cuda"
+        quantized = [] if config.matmul == "native" else suited(block.module for block in self.blocks if block.is_layer)
+        self._gain, self._quantized = machine.card.gain(config.matmul), set(map(id, quantized))
+        self.copies = copied_bytes(quantized, self.formats) * self.streams
+        """The bytes of each rank's 8-bit copies. Set it to zero if they do not fit. See Note [Quantized copies]."""
+
+    def _flops(self, matrix: Matrix, tokens: int) -> float:
+        """In 16 bits, for the time that it takes."""
+        return 2 * tokens * matrix.active / (self._gain if id(matrix.parameter) in self._quantized else 1)
+
+    def _held(self, parameter: Tensor) -> int:
+        return parameter.numel() if id(parameter) in self._quantized else self._travels(parameter)
+
+    def _uploaded(self, parameter: Tensor) -> int:
+        size = self._stored(parameter) or self._travels(parameter)
+        return min(size, self._held(parameter)) if self.copies else size
 
     def _travels(self, parameter: Tensor) -> int:
         return parameter.nbytes // (2 if self._mirrored[id(parameter)] else 1)
@@ -109,10 +127,9 @@ class Training:
     def is_in_chunks(self, index: int, batch: Batch) -> bool:
         """As the engine decides it. See Note [Blocks in chunks]."""
         block, edges = self.blocks[index], self._edges[index]
-        if not self.streams or isinstance(block.module, nn.Embedding) or (edges and not block.is_layer):
-            return False
-        size = whole_bytes(edges, batch.tokens, self.model.width, 2 if self.mixed else 4)
-        return self.config.chunk_blocks == "always" or (self.config.chunk_blocks != "never" and size > self._room)
+        size = whole_bytes(edges, batch.tokens, self.model.width, 2 if self.mixed else 4, self.config.matmul)
+        has_tokens = self.streams and not isinstance(block.module, nn.Embedding)
+        return has_tokens and runs_in_chunks(self.config.chunk_blocks, block, edges, size, self._room)
 
     def costs(self, batch: Batch, only_products: bool = False) -> list[BlockCost]:
         return [self._cost(index, batch, only_products) for index in range(len(self.blocks))]
@@ -120,8 +137,8 @@ class Training:
     def _cost(self, index: int, batch: Batch, only_products: bool) -> BlockCost:
         block, matrices, tokens = self.blocks[index], self._matrices[index], batch.tokens
         is_table, head = isinstance(block.module, nn.Embedding), head_of(block)
-        products = 2 * tokens * sum(matrix.active for matrix in matrices)
-        trained = 2 * tokens * sum(matrix.active for matrix in matrices if matrix.parameter.requires_grad)
+        products = sum(self._flops(matrix, tokens) for matrix in matrices)
+        trained = sum(self._flops(matrix, tokens) for matrix in matrices if matrix.parameter.requires_grad)
         attention = 2 * tokens * batch.length * self.model.width * block.is_layer
         hidden = 4 * tokens * self.model.width * (not is_table)
         saved = hidden * (2 if head is None else 1)
@@ -133,17 +150,19 @@ class Training:
         share = FUSED_TRAFFIC if self.config.compile and block.is_layer and not self.is_in_chunks(index, batch) else 1
         traffic = _TRAFFIC * saved * share
         traffic += 0 if head is None else _LOGIT_TRAFFIC[self.is_fused and is_chunked] * tokens * len(head)
+        quantized = tokens * sum(matrix.edges for matrix in matrices if id(matrix.parameter) in self._quantized)
+        traffic += _QUANTIZING.get((self.config.matmul, share < 1), 0) * quantized
         others = 0 if only_products else traffic * self._flops_per_byte
         if in_chunks := self.is_in_chunks(index, batch):  # The input, and what enters and leaves attention.
             scores = _SCORE_BYTES * self.model.unfused_heads * batch.length * tokens
             saved = hidden + int(_AROUND_ATTENTION * hidden * (1 if self.mixed else 2) + scores) * block.is_layer
         parameters = [] if is_table or not self.streams else list(block.module.parameters())
         # The last product's result is not needed again.
-        last = 2 * tokens * next((m.active for m in reversed(matrices) if not m.is_adapter), 0)
+        last = next((self._flops(m, tokens) for m in reversed(matrices) if not m.is_adapter), 0)
         again = (products - last + others) * (in_chunks and block.is_layer)  # Each chunk's backward recomputes it.
         return BlockCost(
-            weights=sum(self._stored(parameter) or self._travels(parameter) for parameter in parameters),
-            held=sum(map(self._travels, parameters)),
+            weights=sum(map(self._uploaded, parameters)),
+            held=sum(map(self._held, parameters)),
             flops=products + attention + others,
             backward_flops=products * (1 + is_chunked) + trained + 2.5 * attention + 2 * others + again,
             replay_flops=(attention + (products - last + others) * (_BEFORE_ATTENTION if in_chunks else 1))
@@ -159,7 +178,7 @@ class Training:
 
     def _products(self, matrices: list[Matrix], tokens: int, attention: float) -> tuple[Product, ...]:
         size = tokens * (2 if self.mixed else 4)
-        found = [(2 * tokens * m.active, int(size * m.outputs)) for m in matrices if not m.is_adapter][:-1]
+        found = [(self._flops(m, tokens), int(size * m.outputs)) for m in matrices if not m.is_adapter][:-1]
         found += [(attention, size * self.model.width)] * (not self.model.unfused_heads)
         return costliest(Product(place, *each) for place, each in enumerate(found) if each[1])
 
@@ -183,7 +202,8 @@ class Training:
         )
         packing = Work(traffic * self._flops_per_byte * (self.machine.card.accelerator != "cpu"))
         update = replace(update, part=update.part + packing) if folds else replace(update, final=update.final + packing)
-        if self.streams:
-            return update
+        if self.streams:  # A new weight goes up in 16 bits, and its copy comes down.
+            made = self.machine.hardware.devices * min(self.copies, sum(each.count for each in weights))
+            return replace(update, final=update.final + Work(up=made, down=made))
         part, final = (replace(work, up=0, down=0) for work in (update.part, update.final))
         return replace(update, part=part, final=final, timing=EXPOSED)

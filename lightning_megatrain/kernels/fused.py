@@ -16,7 +16,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from ..torch_internals import no_autocast, off_tape
+from ..torch_internals import no_autocast, off_tape, tree_leaves
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,9 @@ class Fused(Generic[P, R]):
             ours, theirs = self.trial(*args), self.trial(*args)
             try:
                 reference: Any = self.reference
-                pairs: Any = zip([self.kernel(*ours), *ours], [reference(*theirs), *theirs], strict=True)
+                pairs: Any = zip(
+                    *map(tree_leaves, ([self.kernel(*ours), ours], [reference(*theirs), theirs])), strict=True
+                )
                 if not all(agree(*pair) for pair in pairs if isinstance(pair[1], Tensor)):
                     raise ArithmeticError("its results differ from torch's")
             except torch.OutOfMemoryError:
@@ -111,6 +113,8 @@ def agree(actual: Tensor, expected: Tensor) -> bool:
     """Bytes must be equal, and floats equal to a few roundings. A sum of fp32 terms may take another order."""
     if actual.dtype is not expected.dtype or actual.shape != expected.shape:
         return False
+    if expected.itemsize == 1:
+        return torch.equal(actual.view(torch.uint8), expected.view(torch.uint8))
     if (is_equal := torch.equal(actual, expected)) or not expected.is_floating_point():
         return is_equal
     tolerance = max(_ROUNDINGS * torch.finfo(expected.dtype).eps, 1e-5)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import codecs, noise
+from . import codecs, noise, quantizing
 from .codecs import Codec
 from .fused import Unsuited
 from .newton_schulz import TILE
@@ -18,11 +18,12 @@ from .newton_schulz import TILE
 GROUP, INFINITY, HALF = tl.constexpr(codecs.GROUP), tl.constexpr(codecs.INFINITY), tl.constexpr(codecs.HALF)
 INT8, INT4, LOG8 = (tl.constexpr(codec.kind) for codec in (codecs.INT8, codecs.INT4, codecs.LOG8))
 CURVE = tl.constexpr(codecs.CURVE)
+SMALLEST = tl.constexpr(quantizing.SMALLEST)
 STRIDE, FIRST, SECOND = map(tl.constexpr, noise.FACTORS)
 
 _GROUPS, _ELEMENTS, _ROW = 64, 2048, 4096
 """For each program, and for each turn of a loop over a row."""
-_DEPTH = 32
+_DEPTH, _SQUARE = 32, 64
 
 
 @triton.jit
@@ -401,3 +402,139 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     if left.dtype is total.dtype:
         return total.addmm_(left, right)
     return torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+
+
+# 8-bit products
+
+
+@triton.jit
+def _magnitudes(values: tl.tensor) -> tl.tensor:
+    """As bits, whose maximum keeps a NaN."""
+    return _bits(values) & 0x7FFFFFFF
+
+
+@triton.jit
+def _scale(top: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
+    return tl.where(_float(top) < SMALLEST, SMALLEST, _float(top)) * (1 / TOP)
+
+
+@triton.jit
+def _nearest(values: tl.tensor) -> tl.tensor:
+    """A tie goes to the even one."""
+    return _bits(values + 12582912.0) - 0x4B400000
+
+
+@triton.jit
+def _codes(values: tl.tensor, scale: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
+    """FP8 is made from bits, so this compiles for any card."""
+    scaled = values * tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale)
+    if TOP == 127:
+        return _nearest(scaled).to(tl.int8)
+    else:
+        bits = _magnitudes(scaled)
+        normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+        codes = tl.where(bits < 121 << 23, _nearest(_float(bits) * 512), tl.minimum(normal, 127))
+        return (codes | ((_bits(scaled) >> 24) & 128)).to(tl.int8)
+
+
+@triton.jit
+def _times(
+    values: tl.tensor, factors: tl.tensor, groups: tl.tensor, row: tl.tensor, at: tl.tensor, width: tl.tensor
+) -> tl.tensor:
+    if factors is None:
+        return values
+    elif groups is None:
+        return values * tl.load(factors + at, at < width, 0.0)
+    else:
+        return values * tl.load(factors + tl.load(groups + row) * width + at, at < width, 0.0)
+
+
+@triton.jit
+def _by_rows(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    values: tl.tensor,
+    factors: tl.tensor,
+    groups: tl.tensor,
+    width: tl.tensor,
+    TOP: tl.constexpr,
+    ROW: tl.constexpr,
+) -> None:
+    row, tops, start = tl.program_id(0).to(tl.int64), tl.zeros((ROW,), tl.int32), 0
+    while start < width:
+        at = start + tl.arange(0, ROW)
+        part = _times(_load(values, row * width + at, at < width), factors, groups, row, at, width)
+        tops, start = tl.maximum(tops, _magnitudes(part)), start + ROW
+    scale, start = _scale(tl.max(tops, 0, keep_dims=True), TOP), 0
+    tl.store(scales + row + tl.arange(0, 1), scale)
+    while start < width:  # From the cache.
+        at = start + tl.arange(0, ROW)
+        part = _times(_load(values, row * width + at, at < width), factors, groups, row, at, width)
+        tl.store(codes + row * width + at, _codes(part, scale, TOP), at < width)
+        start += ROW
+
+
+def by_rows(values: Tensor, kind: torch.dtype, factors: Tensor | None, groups: Tensor | None) -> tuple[Tensor, Tensor]:
+    codes, scales = values.new_empty(values.shape, dtype=kind), values.new_empty(len(values), dtype=torch.float32)
+    given = codes.view(torch.int8), scales, values.contiguous(), factors, groups, values.shape[1]
+    _by_rows[(len(values),)](*given, quantizing.TOP[kind], _ELEMENTS, enable_fp_fusion=False)
+    return codes, scales
+
+
+@triton.jit
+def _by_columns(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    tops: tl.tensor,
+    values: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    TOP: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Without ``codes`` it finds the ``tops``."""
+    across, tile = tl.cdiv(width, WIDTH), tl.program_id(0).to(tl.int64)
+    rows, columns = tile // across * HEIGHT + tl.arange(0, HEIGHT), tile % across * WIDTH + tl.arange(0, WIDTH)
+    mask = (rows[:, None] < height) & (columns[None, :] < width)
+    part = _load(values, rows[:, None] * width + columns[None, :], mask)
+    if codes is None:
+        tl.atomic_max(tops + columns, tl.max(_magnitudes(part), 0), columns < width, sem="relaxed")
+    else:
+        scale = _scale(tl.load(tops + columns, columns < width, 0), TOP)
+        tl.store(scales + columns, scale, (columns < width) & (tile < across))
+        tl.store(codes + columns[None, :] * height + rows[:, None], _codes(part, scale[None, :], TOP), mask)
+
+
+def by_columns(values: Tensor, kind: torch.dtype) -> tuple[Tensor, Tensor]:
+    (height, width), tops = values.shape, values.new_zeros(values.shape[1], dtype=torch.int32)
+    codes, scales = values.new_empty((width, height), dtype=kind), values.new_empty(width, dtype=torch.float32)
+    grid = (triton.cdiv(height, 2 * _SQUARE) * triton.cdiv(width, _SQUARE),)
+    given = tops, values.contiguous(), height, width, quantizing.TOP[kind], 2 * _SQUARE, _SQUARE
+    _by_columns[grid](None, None, *given, num_warps=8)
+    _by_columns[grid](codes.view(torch.int8), scales, *given, num_warps=8, enable_fp_fusion=False)
+    return codes, scales
+
+
+@triton.jit
+def _rescaled(
+    result: tl.tensor,
+    sums: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    groups: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    blocks = tl.cdiv(width, BLOCK)
+    row, at = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    values = _times(_load(sums, row * width + at, at < width) * tl.load(rows + row), columns, groups, row, at, width)
+    _store(result, row * width + at, values, at < width)
+
+
+def rescaled(sums: Tensor, rows: Tensor, columns: Tensor | None, groups: Tensor | None, dtype: torch.dtype) -> Tensor:
+    (height, width), result = sums.shape, sums.new_empty(sums.shape, dtype=dtype)
+    _rescaled[(height * triton.cdiv(width, _ELEMENTS),)](
+        result, sums.contiguous(), rows, columns, groups, width, _ELEMENTS
+    )
+    return result

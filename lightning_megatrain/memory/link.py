@@ -258,6 +258,13 @@ class Link:
         batch.send()
         return upload
 
+    def upload_after(self, download: Download) -> None:
+        """Later uploads may read what it brings."""
+        if download.delivery is not None:
+            download.wait()
+        elif download.event is not None:
+            self._up.wait_event(download.event)
+
     def upload_made(self, size: int, fill: Callable[[Tensor], object]) -> Tensor:
         """Bytes that the host has yet to write. It writes them to pinned memory, and waits for no stream."""
         self._staged = [(buffer, event) for buffer, event in self._staged if not event.query()]

@@ -35,6 +35,8 @@ class Hardware:
     """Bytes each way, for each machine."""
     bandwidth: float = math.inf
     """Bytes, in the device's own memory."""
+    gain: float = 1
+    """How many times as fast the run's 8-bit products are."""
 
 
 @dataclass(frozen=True)

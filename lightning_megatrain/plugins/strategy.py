@@ -439,6 +439,7 @@ class MegaTrainStrategy(_MegaTrain, SingleDeviceStrategy):
         compile: bool | None = None,
         disk: str | os.PathLike[str] | None = None,
         chunk_blocks: str | None = None,
+        matmul: str | None = None,
         timeout: timedelta | None = None,
         **unknown: Any,
     ) -> None:
@@ -462,6 +463,7 @@ class MegaTrainStrategy(_MegaTrain, SingleDeviceStrategy):
             "compile": compile,
             "disk": disk,
             "chunk_blocks": chunk_blocks,
+            "matmul": matmul,
         }
         given = {name: value for name, value in settings.items() if value is not None}
         self.config = resolve_config(preset, config, given | unknown)

@@ -13,7 +13,7 @@ import copy
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, ClassVar, cast
 
@@ -203,13 +203,16 @@ class HostClasses:
 
 
 @contextlib.contextmanager
-def swapped(module: nn.Module, plain: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Put plain tensors in place of a compiled or scripted module's parameters, whose class it would not ask."""
+def swapped(module: nn.Module, plain: Callable[[Tensor], Tensor], also: Container[int] = ()) -> Iterator[None]:
+    """Put plain tensors in place of a compiled or scripted module's parameters, whose class it would not ask.
+
+    Those that are not host tensors stay, unless ``also`` has their ids.
+    """
     slots: list[tuple[dict[str, Any], str, Any]] = [
         (own_parameters(owner), name, parameter)
         for owner in module.modules()
         for name, parameter in own_parameters(owner).items()
-        if isinstance(parameter, HostTensor)
+        if isinstance(parameter, HostTensor) or id(parameter) in also
     ]
     try:
         with as_host():

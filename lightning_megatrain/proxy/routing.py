@@ -30,6 +30,7 @@ from ..engine.recorder import Recorder
 from ..engine.shortage import Shortage
 from ..engine.weight import Source, Weight, Weights
 from ..kernels.layout import is_dense
+from ..matmul.quantized import Form
 from ..memory.arena import Purpose
 from ..memory.cuda import retried
 from ..memory.link import Upload
@@ -56,6 +57,7 @@ from .collectives import on_copies
 from .host_ops import OnHost
 from .host_tensor import Handler, HostClasses, HostTensor, swapped
 from .known_indices import KnownIndices
+from .quantizer import Choice, Quantizer
 from .ties import Ties
 
 
@@ -81,6 +83,7 @@ class Router(Handler):
         frames: Frames,
         governor: Governor,
         shortage: Shortage,
+        choice: Choice,
         receiver: Receiver,
         overrides: Mapping[str, Override],
         writing: Callable[[], contextlib.AbstractContextManager[object]],
@@ -93,6 +96,7 @@ class Router(Handler):
         self._kind, self.classes = self.device.type, HostClasses(self)
         self.ties = Ties(weights, lambda host, values: self.on_host(Tensor.copy_, (host, values), {}))
         self.indices = KnownIndices(weights.link)
+        self.quantizer = Quantizer(choice, weights, frames, governor, self)
         self.in_optimizer = False
         """The ``step`` of one of the user's own is running."""
         self.has_other_threads = False
@@ -107,11 +111,15 @@ class Router(Handler):
         return self._frames.between is not None and self.is_training_thread
 
     @contextlib.contextmanager
-    def swapped_in(self, module: nn.Module, mirrored: Collection[int] = ()) -> Iterator[None]:
-        """With device copies. The parameters whose ids are ``mirrored`` come in autocast's dtype."""
+    def swapped_in(
+        self, module: nn.Module, mirrored: Collection[int] = (), quantized: Mapping[int, Form] = {}
+    ) -> Iterator[None]:
+        """With device copies. Parameters go by their ids, and those that are ``mirrored`` come in autocast's dtype."""
         cast, brought = torch.get_autocast_dtype(self.device.type), []
 
         def bring(parameter: Tensor) -> Tensor:
+            if form := quantized.get(id(parameter)):
+                return self.quantizer.traced(parameter, form)
             copy = self.bring(parameter, cast if id(parameter) in mirrored else None)
             brought.append((parameter, copy, _version(copy)))
             return copy
@@ -138,6 +146,11 @@ class Router(Handler):
     def handle(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if threading.get_ident() != self.classes.thread:
             self.has_other_threads = True
+        elif (
+            function in self.quantizer.products
+            and (result := self.quantizer.multiply(function, args, kwargs)) is not None
+        ):
+            return result
         elif (running := self._frames.running) is not None and running.bound and not (kwargs or running.chunks):
             result = self._on_bound(running, function, args)
             if result is not NotImplemented:
@@ -320,20 +333,35 @@ class Router(Handler):
             source = weight.source()
         if (used := uses.get(source)) is not None and self.weights.source_of(used, used.untyped_storage()):
             return used
+        with off_tape():
+            return self._hand_out(source, self._upload(source), differentiable)
+
+    def _upload(self, source: Source) -> Upload:
+        running = self._frames.running
         if self.governor.is_measuring and not in_backward():
             self.governor.note_weight(source)
+        upload = source.on_device() if running is not None and source in running.bound else None
+        return upload or retried(lambda: self._prefetcher.fetch(source), self.governor.give_way)
+
+    def bring_quantized(self, source: Source, edge_dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        """Its bytes, and its edge if it needs one. Call as host."""
+        parameter, edge = source.weight.parameter, None
+        differentiable = parameter.requires_grad and torch.is_grad_enabled()
         with off_tape():
-            upload = source.on_device() if running is not None and source in running.bound else None
-            upload = upload or retried(lambda: self._prefetcher.fetch(source), self.governor.give_way)
-            return self._hand_out(source, upload, differentiable)
+            data = self._hand_out(source, self._upload(source), differentiable)
+            if differentiable:
+                blank = data.new_empty_strided(parameter.shape, (0,) * parameter.dim(), dtype=edge_dtype)
+                edge = _use(parameter, (blank, source, self, None))
+        return data, edge
 
     def _hand_out(self, source: Source, upload: Upload, differentiable: bool) -> Tensor:
         """Call as host, and off the tape."""
         self._note_use(source.weight, differentiable)
         if not torch.is_grad_enabled():
             self.governor.guests.note(source)
-        copy = upload.claim() if source.weight.store is None else retried(upload.claim, self.governor.give_way)
-        if differentiable:
+        is_ready = source.weight.store is None and not source.is_quantized
+        copy = upload.claim() if is_ready else retried(upload.claim, self.governor.give_way)
+        if differentiable and not source.is_quantized:
             copy = _use(source.weight.parameter, (copy, source, self, None))
         if (running := self._frames.running) is not None:
             running.fetched.append(source)

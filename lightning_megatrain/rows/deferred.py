@@ -53,7 +53,7 @@ _AUTOGRAD = frozenset({torch.autograd.grad, torch.autograd.backward, Tensor.back
 _EXPORTS = frozenset({"__deepcopy__", "__reduce_ex__", "apply_", "map_", "map2_", "module_load"})
 _HOMES = frozenset(
     {None, "torch", "torch._C._linalg", "torch._C._nn", "torch._C._special", "torch._tensor", "torch.functional"}
-    | {"torch.nn.functional"}
+    | {"torch.nn.functional", "lightning_megatrain.matmul.product"}
 )
 
 

@@ -219,21 +219,21 @@ class _Multiplied(torch.autograd.Function):
 
 
 class GroupedProduct(Step):
-    """Runs of rows, each times one of a stack of matrices. Its last parent has the rows at which those runs end."""
+    """Runs of rows, each times one of a stack of matrices. Its third parent has the rows at which those runs end."""
 
     def compute(self, chunk: "Chunk", rows: Rows) -> Tensor:
         given = chunk.of(self.parents[0], rows)
-        matrices, ends = (chunk.of(parent, slice(0, 1)) for parent in self.parents[1:])
+        matrices, ends, *rest = (chunk.of(parent, slice(0, 1)) for parent in self.parents[1:])
         if isinstance(rows, slice):
-            return self._multiply(given.contiguous(), matrices, (ends - rows.start).clamp(0, length(rows)))
+            return self._multiply(given.contiguous(), matrices, (ends - rows.start).clamp(0, length(rows)), *rest)
         numbers, order = rows.sort()
         ends = torch.searchsorted(numbers, ends.long()).to(ends.dtype)
-        return self._multiply(given[order], matrices, ends)[order.argsort()]
+        return self._multiply(given[order], matrices, ends, *rest)[order.argsort()]
 
-    def _multiply(self, given: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    def _multiply(self, given: Tensor, matrices: Tensor, ends: Tensor, *rest: Tensor) -> Tensor:
         if matrices.requires_grad:
             matrices = native_apply(_ZeroIfUnused)(matrices, ends.diff(prepend=ends.new_zeros(1)) == 0)
-        return self.call(given, matrices, ends)
+        return self.call(given, matrices, ends, *rest)
 
 
 class _ZeroIfUnused(torch.autograd.Function):

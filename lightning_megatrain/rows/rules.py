@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..matmul.product import EAGER, product
 from ..tensors.nested import map_tensors, tensors_in
 from ..tensors.ops import OpFacts
 from ..tensors.views import is_describable
@@ -83,7 +84,9 @@ class Call:
     def result(self) -> Result:
         """Raises :class:`NotRowWise`."""
         facts, name = self._facts, self._name
-        _require(facts.op.namespace == "aten" and not (facts.writes or facts.is_random))
+        _require(
+            (facts.op.namespace == "aten" or name == "quantized_product") and not (facts.writes or facts.is_random)
+        )
         for tensor in self._tensors:
             if (node := self._nodes.get(id(tensor))) is not None:
                 _require(node.depth < _DEEPEST and node.count * node.width)
@@ -263,6 +266,20 @@ class Call:
         call = functools.partial(op, out_dtype=dtype)
         return Result(blank, [GroupedProduct(blank, (0,), parents, self._name, call)])
 
+    def _quantized_product(self) -> Result:
+        given, codes, scales, rotation, ends, edge = self._args
+        _require(self._scope.multiplies and self._dims_of(given) in ((), (0,)))
+        blank, has_rotation = _blank((len(given), codes.shape[-2]), given.dtype), rotation is not None
+        # The codes stand in for the edge of a frozen weight, and for ends that there are not.
+        operands = [codes if each is None else each for each in (edge, ends, codes, scales, rotation)]
+
+        def call(given: Tensor, *operands: Tensor) -> Tensor:
+            parts = *operands[2:4], operands[4] if has_rotation else None
+            return product(given, *parts, operands[1] if is_grouped else None, operands[0], EAGER)
+
+        kind = GroupedProduct if (is_grouped := ends is not None) else Step
+        return Result(blank, [kind(blank, (0,), [self._first(given), *map(self._whole, operands)], self._name, call)])
+
     def _picks_losses(self) -> Result:
         scores, target, weight, reduction, ignored = self._args
         _require(not reduction and id(scores) in self._nodes and scores.dim() > 1 and target.dtype is torch.int64)
@@ -331,6 +348,7 @@ _RULES: dict[str, Callable[[Call], Result]] = {
     "addmm": Call._product,
     "linear": Call._linear,
     "_grouped_mm": Call._grouped_product,
+    "quantized_product": Call._quantized_product,
     "nll_loss_forward": Call._picks_losses,
     "nll_loss2d_forward": Call._picks_losses,
     "index": Call._index,

@@ -96,7 +96,8 @@ def _read_facts(op: Any) -> OpFacts:
         is_replayable=is_replayable,
         can_retry=name in ("copy_", "resize_", "resize_as_") or (is_replayable and not writes),
         is_collective="c10d" in op.namespace,
-        is_product=op.namespace == "aten" and not writes and (name in _PRODUCTS or "scaled_dot_product" in name),
+        is_product=op.name() == "megatrain::quantized_product"
+        or (op.namespace == "aten" and not writes and (name in _PRODUCTS or "scaled_dot_product" in name)),
         shape_depends_on_data=torch.Tag.dynamic_output_shape in op.tags,
         only_writes=all(result.alias_info for result in schema_of(op).returns),
         writes=writes,

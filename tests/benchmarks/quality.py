@@ -29,6 +29,9 @@ ROWS = {
     "8bit, fold, 4 micro-batches": (dict(preset="8bit", gradients="fold"), 4, "fp32 AdamW", None),
     "exact, link int8": (dict(link="int8"), 1, "fp32 AdamW", None),
     "exact, link int4": (dict(link="int4"), 1, "fp32 AdamW", None),
+    "exact": ({}, 1, "fp32 AdamW", None),
+    "exact, matmul fp8": (dict(matmul="fp8"), 1, "exact", 0.01),
+    "exact, matmul int8": (dict(matmul="int8"), 1, "exact", 0.01),
     "fp32 Muon": (None, 1, None, None),
     "muon": (dict(preset="muon"), 1, "fp32 Muon", None),
     "muon, link int8": (dict(preset="muon", link="int8"), 1, "fp32 Muon", None),
@@ -36,6 +39,8 @@ ROWS = {
     "lean": (dict(preset="lean"), 1, "fp32 Muon", 0.03),
     "lean, 4 micro-batches": (dict(preset="lean"), 4, "fp32 Muon", 0.05),
     "lean, link int4": (dict(preset="lean", link="int4"), 1, "fp32 Muon", None),
+    "lean, matmul fp8": (dict(preset="lean", matmul="fp8"), 1, "lean", 0.01),
+    "lean, matmul int8": (dict(preset="lean", matmul="int8"), 1, "lean", 0.01),
     "lean, weights int8": (dict(preset="lean", weights="int8"), 1, "fp32 Muon", None),
 }
 PLOTTED = ["fp32 AdamW", "8bit", "fp32 Muon", "lean", "lean, 4 micro-batches", "lean, weights int8"]

@@ -21,7 +21,8 @@ from lightning_megatrain.cli.main import main as megatrain
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 ROWS = {"exact": [], "8bit": ["--preset", "8bit"], "lean": ["--preset", "lean"], "lora": ["--lora"]}
-LEAST_SHARE = {"8bit": 0.9, "lean": 0.9}
+ROWS |= {f"matmul-{name}": ["--matmul", name] for name in ("fp8", "int8")}
+LEAST_SHARE = {"8bit": 0.9, "lean": 0.9, "matmul-fp8": 0.95, "matmul-int8": 0.95}
 
 
 def train(row, folder):

@@ -48,6 +48,7 @@ MODELS = {
     "Qwen3-30B-A3B": shape("qwen3_moe", 2048, 6144, 48, 32, 4, 151936, **EXPERTS),
 }
 COMPILE, LEAN, RECOMPUTE = dict(compile=True), dict(preset="lean"), dict(activations="recompute")
+FP8, INT8 = dict(matmul="fp8"), dict(matmul="int8")
 
 
 class Job(NamedTuple):
@@ -66,7 +67,7 @@ class Job(NamedTuple):
     """GiB, in place of the card's own."""
 
 
-# Each with its most milliseconds, and its most launches.
+# Each with its most milliseconds and launches. Those of int8 are at a 3080's rates, and the others at a 4090's.
 LAYERS = {
     "recomputed": (RECOMPUTE, None, None),
     "the defaults": ({}, 190, None),
@@ -74,6 +75,10 @@ LAYERS = {
     "compile": (COMPILE, 160, None),
     "lean, recomputed": (LEAN | RECOMPUTE, None, None),
     "lean, compile, recomputed": (LEAN | COMPILE | RECOMPUTE, 270, 350),
+    "fp8, recomputed": (FP8 | RECOMPUTE, None, None),
+    "fp8, compile, recomputed": (FP8 | COMPILE | RECOMPUTE, 125, None),
+    "int8, recomputed": (INT8 | RECOMPUTE, None, None),
+    "int8, compile, recomputed": (INT8 | COMPILE | RECOMPUTE, 240, None),
 }
 MORE_LAYERS = 8
 # Each with its fewest tokens a second.
@@ -87,6 +92,10 @@ ROWS = [
     (Job("Qwen3-30B-A3B", "4090", 96, 16 * K, 1, dict(frozen_weights="bf16"), lora=16), 0),
     *((Job("SmolLM2 135M", "4090", 29, 4 * K, 1, each), 0) for each in (None, {}, COMPILE)),
     *((Job("Llama 3.2 1B", "H100", 64, 4 * K, 1, each), 0) for each in (None, {}, COMPILE)),
+    (Job("Qwen2.5 14B", "4090", 384, 16 * K, 8, COMPILE | FP8), 2000),
+    (Job("Qwen2.5 14B", "4090", 384, 16 * K, 4, COMPILE | FP8), 0),
+    (Job("Qwen2.5 14B", "4090", 384, 16 * K, 8, COMPILE), 0),
+    (Job("Llama 3 8B", "3080", 29, 8 * K, 8, LEAN | COMPILE | INT8), 0),
 ]
 
 
@@ -167,9 +176,11 @@ class Tally(L.Callback):
             card, now = self._card, self._reading()
             counts, traffic, thread = (after - before for after, before in zip(now, self._last, strict=True))
             for kernel in self._kernels:
-                self._by_name[kernel.name] += kernel.seconds(card.flops, card.bandwidth)
+                self._by_name[kernel.name] += kernel.seconds(card.flops, card.bandwidth, self._host.hardware.gain)
             phase = dict(
-                device=sum(kernel.seconds(card.flops, card.bandwidth) for kernel in self._kernels),
+                device=sum(
+                    kernel.seconds(card.flops, card.bandwidth, self._host.hardware.gain) for kernel in self._kernels
+                ),
                 up=counts.upload_bytes / card.link,
                 down=counts.download_bytes / card.link,
                 ram=(counts.upload_bytes + counts.download_bytes + traffic) / card.ram,
@@ -214,7 +225,8 @@ def run(job):
         from dry_host import DryHost
 
         torch.set_num_threads(1)
-        host = DryHost(job.ram * GIB, Hardware(card.flops, card.link, card.ram, bandwidth=card.bandwidth))
+        gain = card.gain((job.settings or {}).get("matmul", "native"))
+        host = DryHost(job.ram * GIB, Hardware(card.flops, card.link, card.ram, bandwidth=card.bandwidth, gain=gain))
         watch = Tally(finish, card, host)
     with host.installed() if host else contextlib.nullcontext():
         settings = harness.AUTO | (job.settings or {}) | dict(device_memory=int(0.97 * memory_of(job)))
@@ -246,9 +258,10 @@ def layer(name):
     """The device's and the link's time, in a micro-batch that the update leaves alone, if there are several."""
     settings, most, most_launches = LAYERS[name]
     count = 1 if "preset" in settings else 4
-    few, many = (
-        result(Job("Llama 3 8B", "4090", 384, 16 * K, count, settings, None, more)) for more in (0, MORE_LAYERS)
+    job = Job(
+        "Llama 3 8B", "3080" if settings.get("matmul") == "int8" else "4090", 384, 16 * K, count, settings, memory=24
     )
+    few, many = (result(job._replace(more_layers=more)) for more in (0, MORE_LAYERS))
     if "phases" not in few:
         seconds = (many["seconds"] - few["seconds"]) / MORE_LAYERS / count
         print(f"one more layer, {name}: {1e3 * seconds:.0f} ms (measured)")
@@ -265,6 +278,7 @@ def estimated(job):
     from lightning_megatrain import plan
 
     sizes = dict(batch_size=job.tokens // LENGTH, length=LENGTH, accumulate=job.micro_batches, efficiency=1)
+    sizes["matmul"] = job.settings.get("matmul", "native")
     report = plan(config_of(job), gpu=job.card, host_memory=job.ram * GIB, compile="compile" in job.settings, **sizes)
     return report.presets[job.settings.get("preset", "exact")]
 

@@ -10,11 +10,12 @@ import harness
 import torch
 import triton
 from architectures import ModelTask, llama, text
+from torch.utils._pytree import tree_leaves
 
-from lightning_megatrain.kernels import codecs, folding, fused, loss, muon, newton_schulz, on_triton
+from lightning_megatrain.kernels import codecs, folding, fused, loss, muon, newton_schulz, on_triton, quantizing
 
 KERNELS = {
-    each for module in (codecs, folding, loss, muon, newton_schulz) for each in vars(module).values()
+    each for module in (codecs, folding, loss, muon, newton_schulz, quantizing) for each in vars(module).values()
     if isinstance(each, fused.Fused)
 }  # fmt: skip
 FLOATS = torch.float32, torch.bfloat16, torch.float16
@@ -56,6 +57,17 @@ def calls(dtypes):
     for size in (16, 256, 304, 400):  # From one tile to four.
         x, square = normal(2, 144, size, dtype=torch.float16).mT, normal(2, size, size, dtype=torch.float16)
         yield newton_schulz.symmetric, (x, x.mT, 0.5, square + square.mT, 2.0, x @ x.mT if size > 256 else None, 0.25)
+    for kind, dtype in itertools.product(quantizing.TOP, dtypes):
+        values, groups = (
+            (normal(5, 2100) * normal(5, 2100).exp()).to(dtype),
+            torch.tensor([1, 0, 0, 1, 1], device="cuda"),
+        )
+        values[2] = 0
+        sums = (values.float() * 99).to(quantizing.sums_like(values.new_empty(0, dtype=kind)).dtype)
+        yield quantizing.by_columns, (values.view(150, 70), kind)
+        for factors in ((None, None), (normal(2100), None), (normal(2, 2100), groups)):
+            yield quantizing.by_rows, (values, kind, *factors)
+            yield quantizing.rescaled, (sums, normal(5), *factors, dtype)
 
 
 def values():
@@ -63,10 +75,18 @@ def values():
     for kernel, ours in calls(FLOATS):
         theirs = [each.clone() if isinstance(each, torch.Tensor) else each for each in ours]
         assert kernel.is_fused(*ours), kernel.name
-        for actual, expected in zip([kernel.kernel(*ours), *ours], [kernel.reference(*theirs), *theirs], strict=True):
+        results = map(tree_leaves, ([kernel.kernel(*ours), ours], [kernel.reference(*theirs), theirs]))
+        for actual, expected in zip(*results, strict=True):
             assert not isinstance(expected, torch.Tensor) or fused.agree(actual, expected), (kernel.name, ours[1:])
         seen.add(kernel)
     assert seen == KERNELS
+    spoilt = normal(3, 32)
+    spoilt[0, 0], spoilt[1, 1] = torch.nan, -torch.inf
+    for _, scales in (
+        quantizing.by_rows.kernel(spoilt, torch.int8, None, None),
+        quantizing.by_columns.kernel(spoilt, torch.int8),
+    ):
+        assert scales.isfinite().tolist()[:3] == [False, False, True]
 
 
 def training():
@@ -79,7 +99,9 @@ def training():
         assert all(loss.to_loss_gradient.verdicts.values()) and loss.to_loss_gradient.verdicts
         options = dict(settings=dict(preset="lean"), precision="bf16-mixed", gradient_clip_val=0.1)
         ours = harness.train(build, True, **options)
-        assert all(each.verdicts and all(each.verdicts.values()) for each in KERNELS)
+        assert all(
+            each.verdicts and all(each.verdicts.values()) for each in KERNELS if each.name not in vars(quantizing)
+        )
         with mock.patch.dict("os.environ", MEGATRAIN_TRITON="0"):
             reference = harness.train(build, True, **options)
     harness.assert_same(ours.record["notes"], reference.record["notes"], dict(rtol=1e-3, atol=0))

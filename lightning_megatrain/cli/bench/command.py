@@ -14,6 +14,7 @@ from rich.console import Console
 from ...config import resolve_config
 from ...estimates.llama import Shape
 from ...memory.cuda import fastest_precision, shares_host_memory
+from ...proxy.quantizer import check_format
 from ..devices import resolve
 from ..flags import BENCHED
 from . import zero3
@@ -30,8 +31,11 @@ _LARGEST_KERNEL_TEST = 2**26
 
 def run(arguments: argparse.Namespace) -> int:
     # Bad settings are refused before anything is started.
-    lossy = is_lossy(resolve_config("exact", arguments.config, {"device_memory": arguments.device_memory}))
+    config = resolve_config(
+        "exact", arguments.config, {"device_memory": arguments.device_memory, "matmul": arguments.matmul}
+    )
     device, precision = resolve(arguments.accelerator, arguments.precision or fastest_precision(arguments.accelerator))
+    check_format(config.matmul, device)
     _check_devices(arguments.devices, arguments.accelerator, precision, device)
     if arguments.device_memory is not None and shares_host_memory(device):
         raise ValueError(f"--device-memory needs a device with its own memory, and {device.type} has none.")
@@ -51,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
             count = min(report["parameters"], _LARGEST_KERNEL_TEST)
             with_deepspeed = "deepspeed" in chosen and zero3.is_installed()
             report[name] = _apart("Timing the host kernel", time_kernels, count, device.type, with_deepspeed)
-        report |= _comparisons(report, lossy)
+        report |= _comparisons(report, is_lossy(config))
         _save(report, arguments.save)
     if arguments.json:
         print(json.dumps(report, indent=2))

@@ -126,7 +126,9 @@ def _measure(
 ) -> dict[str, Any]:
     result: dict[str, Any] = {"device": cuda.describe(device), "activation_checkpointing": checkpointing}
     # Loads libraries and kernels, which are no part of the model's memory.
-    warm_up = Setup(setup.accelerator, setup.precision, 1, 8, 0, setup.config, devices=setup.devices)
+    warm_up = Setup(
+        setup.accelerator, setup.precision, 1, 8, 0, setup.config, devices=setup.devices, matmul=setup.matmul
+    )
     train(name, _WARM_UP_SHAPE, warm_up, device, False, rank)
     memory = watch_memory()
     try:

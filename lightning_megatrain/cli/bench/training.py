@@ -26,6 +26,7 @@ class Setup:
     device_memory: int | None = None
     trace: str | None = None
     devices: int = 1
+    matmul: str | None = None
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,9 @@ class _DDP(DDPStrategy):
 
 
 def train_streamed(model: nn.Module, trial: Trial) -> None:
-    strategy = MegaTrainStrategy(config=trial.setup.config, device_memory=trial.setup.device_memory)
+    strategy = MegaTrainStrategy(
+        config=trial.setup.config, device_memory=trial.setup.device_memory, matmul=trial.setup.matmul
+    )
     _fit(_Task(model, trial, fused=False), trial, strategy)
 
 

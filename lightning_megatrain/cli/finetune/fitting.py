@@ -21,14 +21,16 @@ def settings_for(flags: argparse.Namespace, preset: str, model: Model, device: t
     if ours.get("frozen_weights") == "bf16" and filed.frozen_weights != "native":
         ours = {}
     compiles = are_fused(device.type) and has_triton()
-    return resolve_config(preset, flags.config, ours | {"host_memory": flags.host_memory}, compile=compiles)
+    return resolve_config(
+        preset, flags.config, ours | {"host_memory": flags.host_memory, "matmul": flags.matmul}, compile=compiles
+    )
 
 
 def fitting(flags: argparse.Namespace, model: Model, device: torch.device, batch: Batch) -> Estimate:
     """Refuses a preset that does not fit, and names one that would."""
     settings = settings_for(flags, flags.preset, model, device)
     machine = on_this_machine(
-        device, flags.devices, None if settings.host_memory == AUTO else int(settings.host_memory)
+        device, flags.devices, None if settings.host_memory == AUTO else int(settings.host_memory), settings.matmul
     )
     own = estimate(settings, model, machine, batch)
     if own.fits or (own.lacks == "RAM" and settings.disk is not None):

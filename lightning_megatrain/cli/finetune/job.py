@@ -54,7 +54,7 @@ def job_of(flags: argparse.Namespace, output: Path) -> Job:
 
 
 def _changed_settings(flags: argparse.Namespace) -> dict[str, str] | None:
-    """What a settings file changes of those that decide the results."""
+    """What a settings file or ``--matmul`` changes of those that decide the results."""
     plain = vars(resolve_config(flags.preset, {}, {}))
-    filed = vars(resolve_config(flags.preset, flags.config, {}))
+    filed = vars(resolve_config(flags.preset, flags.config, {"matmul": flags.matmul}))
     return {name: filed[name] for name in LOSSY if filed[name] != plain[name]} or None

@@ -8,7 +8,11 @@ from typing import Any
 from ...files.atomic import replacing
 
 _FORMAT = 2
-_IN_WORDS = {"data": "other data", "validation_data": "other validation data", "settings": "other settings"}
+_IN_WORDS = {
+    "data": "other data",
+    "validation_data": "other validation data",
+    "settings": "other settings or another --matmul",
+}
 _IN_WORDS |= {"data_context": "other data", "chat_template": "another --chat-template"}
 
 

@@ -16,6 +16,7 @@ from ...memory.cuda import fastest_precision
 from ...models import isolation
 from ...models.hub import is_in_bf16, located
 from ...models.libraries import library
+from ...proxy.quantizer import check_format
 from ...units import format_count
 from ..devices import resolve
 from . import loop as finetuning_loop
@@ -49,6 +50,7 @@ class Tuning:
         if refusal := refusal_to_tune(self._config, flags.model):
             raise ValueError(refusal)
         self._choices = Choices(flags, self._config, self._device)
+        check_format(self._choices.settings.matmul, self._device)
 
     def run(self, resumed: dict[str, Any] | None) -> int:
         flags, output, choices = self._flags, self._output, self._choices
