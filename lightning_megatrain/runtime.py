@@ -6,6 +6,7 @@
 import contextlib
 import functools
 import threading
+import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from enum import Enum, auto
 from typing import Any
@@ -156,7 +157,7 @@ class Runtime:
         self.adoption.place(self._waits if is_alone else lambda _: True)
         if self.streams:
             enter(self._guard)
-        has_work = self._plan.compiles or self._plan.activations == "recompute" or self._choice.parameters
+        has_work = self._plan.compiles or self._plan.activations == "recompute" or self._choice.layers
         if self.streams or has_work or not is_alone:
             # Backward runs on the calling thread, so the engine needs no locks and an error or Ctrl-C ends it at once.
             enter(torch.autograd.set_multithreading_enabled(False))
@@ -166,6 +167,8 @@ class Runtime:
                 enter(watched(block, self.run_block))
                 for weight in filter(None, map(self.weights.of, block.module.parameters())):
                     weight.join(block, resident=block.name in self._plan.resident)
+        if self._choice.layers and not (self.streams or self._plan.compiles):
+            enter(self._quantizer.watching_owners(self._module, [block.module for block in self._budgets.blocks]))
         self.ranks.enrol(self._waits)
 
     def _waits(self, parameter: Tensor) -> bool:
@@ -187,7 +190,7 @@ class Runtime:
         )
         self.weights.policy.room, self.governor.stash_room, self._passing = room, budgets.stash_room, host.size.passing
         lines = [summary(self._module, budgets.blocks, self._plan, self._device, host), *kept_gradients(room)]
-        copies = self.governor.allow_copies(copied_bytes(self._choice.parameters, self.formats) * self.streams)
+        copies = self.governor.allow_copies(copied_bytes(self._choice.parameters(), self.formats) * self.streams)
         lines += quantized_copies(*copies)
         lines += [*savings(self._module, self._config, self.formats), *routing(self._module, optimizers)]
         lines += on_ranks(self._team, filter(self.ranks.runs_as_user, optimizers)) if self._team else []
@@ -230,6 +233,13 @@ class Runtime:
         if training and not self._has_listed_products:
             self._has_listed_products = True
             self._say(products(self._module, self._config.matmul, self._quantizer.used))
+            if not self._quantizer.used:
+                warnings.warn(
+                    f"megatrain: matmul={self._config.matmul!r} has changed no product of the first step. It needs "
+                    "repeated layers that you have not compiled yourself, with matrices whose sides are multiples of "
+                    "32, and at least 128.",
+                    stacklevel=2,
+                )
         if self.governor.first_choice is not None and not self._has_announced:
             self._has_announced = True
             self._say(placed(*self.governor.first_choice))
@@ -241,7 +251,8 @@ class Runtime:
         except torch.OutOfMemoryError as error:
             if not any(note.startswith("megatrain") for note in getattr(error, "__notes__", ())):
                 place = "backward" if self.phase is Phase.BACKWARD else place
-                error.add_note(f"megatrain: {self._shortage.cause(error, place, self.governor.staying_bytes)}")
+                more = " 8-bit products take some room too: try matmul='native'." * bool(self._quantizer.used)
+                error.add_note(f"megatrain: {self._shortage.cause(error, place, self.governor.staying_bytes)}{more}")
             raise
 
     @contextlib.contextmanager
@@ -405,6 +416,7 @@ class Runtime:
         """
         policy, governor = self.weights.policy, self.governor
         governor.end_hosting()
+        self._quantizer.begin_backward()
         self._prefetcher.end_forward()
         self._frames.begin_backward()
         if update_follows and self.ranks.is_alone:

@@ -47,7 +47,9 @@ def pytest_collection_modifyitems(config, items):
     absent = {"sim": [], "cuda": ["simulated"], "cpu": ["simulated", "streaming"]}[config.getoption("--device")]
     dropped = {item for item in items if any(map(item.get_closest_marker, absent))}
     if not config.getoption("--thorough") and config.getoption("--device") != "cpu":
-        dropped.update(item for item in items if item.get_closest_marker("thorough"))
+        is_card = config.getoption("--device") == "cuda" and "DRYCUDA_VALUES" not in os.environ
+        slow = (item for item in items if item.get_closest_marker("thorough"))
+        dropped.update(item for item in slow if not (is_card and "inductor" in item.name))
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
 

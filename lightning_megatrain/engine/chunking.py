@@ -29,7 +29,7 @@ from ..rows.scope import Scope
 from ..rows.stand_in import StandIn, compute, make_real, stand_ins
 from ..tensors.nested import tensors_in
 from ..tensors.torch_functions import Role, role_of
-from ..tensors.views import as_it_is_now, is_describable
+from ..tensors.views import as_it_is_now, is_describable, is_disguised
 from ..torch_internals import (
     as_host,
     asks_torch_function,
@@ -231,6 +231,6 @@ class _Watching(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # The engine's own calls are made as host. For a weight, the router calls the chunks.
-        if torch.compiler.is_compiling() or not asks_torch_function() or any(hasattr(t, "_plain") for t in types):
+        if torch.compiler.is_compiling() or not asks_torch_function() or any(map(is_disguised, types)):
             return function(*args, **kwargs or {})
         return self._chunks.call(function, args, kwargs or {})

@@ -134,7 +134,7 @@ class Governor:
         assert self._plan.device_budget is not None
         memory = cuda.allocated_bytes(self._device), cuda.reserved_bytes(self._device)
         start, slack = (self._level, nodes_made() - self._nodes_before, sizes, memory), self._slack
-        is_ample = cuda.allocated_bytes(self._device, "peak") <= _TIGHT * self._plan.device_budget
+        is_ample = max(cuda.allocated_bytes(self._device, "peak"), self._peak) <= _TIGHT * self._plan.device_budget
         yield not (is_ample or start in self._backwards)
         if self._slack == slack and not self._is_lean and start not in self._backwards:
             self._backwards.append(start)

@@ -61,7 +61,9 @@ class QuantizedSource(Source):
 
     @classmethod
     def of(cls, weight: Weight, form: Form, copies: HostCopies) -> "QuantizedSource":
-        source = weight.source_named(form, lambda: cls(weight.source(form.dtype), form, copies))
+        source = weight.source_named(
+            form, lambda: cls(weight.source(None if form.is_grouped else form.dtype), form, copies)
+        )
         assert isinstance(source, cls)
         return source
 

@@ -37,7 +37,7 @@ class Card:
         gains = {"native": 1.0, "fp8": self.fp8, "int8": self.int8}
         if (gain := gains[matmul]) is None:
             advice = "It has int8: use that" if self.int8 else "Leave matmul out"
-            raise ValueError(f"{self.name} has no {matmul} products. {advice}.")
+            raise ValueError(f"{self.name} has no {matmul} products that megatrain can use. {advice}.")
         return gain
 
 

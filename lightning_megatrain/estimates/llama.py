@@ -37,7 +37,8 @@ class Shape:
         """The same, with the feed-forward's width taking up what whole layers leave over."""
         shape = cls.of(parameters)
         change = round((parameters - shape.parameters()) / (3 * shape.depth * shape.width))
-        return replace(shape, inner=max(shape.inner + change, 1))
+        unit = 32 if shape.width >= 1024 else 1  # As in real models, and as 8-bit products need.
+        return replace(shape, inner=max(round((shape.inner + change) / unit) * unit, 1))
 
     def parameters(self) -> int:
         with torch.device("meta"):

@@ -484,34 +484,42 @@ def by_rows(values: Tensor, kind: torch.dtype, factors: Tensor | None, groups: T
 @triton.jit
 def _by_columns(
     codes: tl.tensor,
-    scales: tl.tensor,
-    tops: tl.tensor,
+    table: tl.tensor,
     values: tl.tensor,
+    groups: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     TOP: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Without ``codes`` it finds the ``tops``."""
+    """Without ``codes`` it writes the largest of each tile's columns to the ``table``. With them, that has scales."""
     across, tile = tl.cdiv(width, WIDTH), tl.program_id(0).to(tl.int64)
     rows, columns = tile // across * HEIGHT + tl.arange(0, HEIGHT), tile % across * WIDTH + tl.arange(0, WIDTH)
     mask = (rows[:, None] < height) & (columns[None, :] < width)
     part = _load(values, rows[:, None] * width + columns[None, :], mask)
     if codes is None:
-        tl.atomic_max(tops + columns, tl.max(_magnitudes(part), 0), columns < width, sem="relaxed")
+        tl.store(table + tile // across * width + columns, _float(tl.max(_magnitudes(part), 0)), columns < width)
     else:
-        scale = _scale(tl.load(tops + columns, columns < width, 0), TOP)
-        tl.store(scales + columns, scale, (columns < width) & (tile < across))
+        if groups is not None:
+            table += tl.load(groups + tile // across * HEIGHT) * width
+        scale = tl.load(table + columns, columns < width, 1.0)
         tl.store(codes + columns[None, :] * height + rows[:, None], _codes(part, scale[None, :], TOP), mask)
 
 
-def by_columns(values: Tensor, kind: torch.dtype) -> tuple[Tensor, Tensor]:
-    (height, width), tops = values.shape, values.new_zeros(values.shape[1], dtype=torch.int32)
-    codes, scales = values.new_empty((width, height), dtype=kind), values.new_empty(width, dtype=torch.float32)
-    grid = (triton.cdiv(height, 2 * _SQUARE) * triton.cdiv(width, _SQUARE),)
-    given = tops, values.contiguous(), height, width, quantizing.TOP[kind], 2 * _SQUARE, _SQUARE
-    _by_columns[grid](None, None, *given, num_warps=8)
+def by_columns(values: Tensor, kind: torch.dtype, groups: Tensor | None, count: int) -> tuple[Tensor, Tensor]:
+    (height, width), tile = (
+        values.shape,
+        (2 * _SQUARE, _SQUARE) if groups is None else (quantizing.ALIGNMENT, 2 * _SQUARE),
+    )
+    tops = values.new_empty((triton.cdiv(height, tile[0]), width), dtype=torch.float32)
+    grid, given = (
+        (len(tops) * triton.cdiv(width, tile[1]),),
+        (values.contiguous(), groups, height, width, quantizing.TOP[kind], *tile),
+    )
+    _by_columns[grid](None, tops, *given, num_warps=8)
+    tops = tops.amax(0) if groups is None else quantizing.tops_of_groups(tops, groups, count)
+    codes, scales = values.new_empty((width, height), dtype=kind), quantizing.scales_for(tops, kind)
     _by_columns[grid](codes.view(torch.int8), scales, *given, num_warps=8, enable_fp_fusion=False)
     return codes, scales
 
@@ -537,4 +545,20 @@ def rescaled(sums: Tensor, rows: Tensor, columns: Tensor | None, groups: Tensor 
     _rescaled[(height * triton.cdiv(width, _ELEMENTS),)](
         result, sums.contiguous(), rows, columns, groups, width, _ELEMENTS
     )
+    return result
+
+
+@triton.jit
+def _transposed(result: tl.tensor, codes: tl.tensor, height: tl.tensor, width: tl.tensor, SIDE: tl.constexpr) -> None:
+    down, across, tile = tl.cdiv(height, SIDE), tl.cdiv(width, SIDE), tl.program_id(0).to(tl.int64)
+    start, rows = tile // (down * across) * height * width, (tile // across % down * SIDE + tl.arange(0, SIDE))[:, None]
+    columns = (tile % across * SIDE + tl.arange(0, SIDE))[None, :]
+    mask = (rows < height) & (columns < width)
+    tl.store(result + start + columns * height + rows, tl.load(codes + start + rows * width + columns, mask), mask)
+
+
+def transposed(codes: Tensor) -> Tensor:
+    (height, width), result, side = codes.shape[-2:], codes.new_empty(codes.mT.shape), 2 * _SQUARE
+    grid = (codes.shape[:-2].numel() * triton.cdiv(height, side) * triton.cdiv(width, side),)
+    _transposed[grid](result.view(torch.int8), codes.contiguous().view(torch.int8), height, width, side, num_warps=8)
     return result

@@ -27,10 +27,26 @@ _DEEPEST = 2**17
 _WIDEST_ROTATION = 128
 
 
-def _coded(values: Tensor, dim: int, kind: torch.dtype) -> tuple[Tensor, Tensor]:
-    scales = values.abs().amax(dim, keepdim=True).float().clamp(min=SMALLEST) * (1 / TOP[kind])
-    scaled = values * scales.reciprocal()
-    return (scaled.round() if kind is INT8 else scaled).to(kind), scales.squeeze(dim)
+def scales_for(tops: Tensor, kind: torch.dtype) -> Tensor:
+    return tops.float().clamp(min=SMALLEST) * (1 / TOP[kind])
+
+
+def _codes(values: Tensor, scales: Tensor, kind: torch.dtype) -> Tensor:
+    # Inductor may round the largest value to 16 bits, and not the values that it makes again.
+    scaled = (values * scales.reciprocal()).clamp_(-TOP[kind], TOP[kind])
+    return (scaled.round_() if kind is INT8 else scaled).to(kind)
+
+
+def coded(values: Tensor, dim: int, kind: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Codes in the layout of ``values``, with a scale for each run along ``dim``."""
+    scales = scales_for(values.abs().amax(dim, keepdim=True), kind)
+    return _codes(values, scales, kind), scales.squeeze(dim)
+
+
+def tops_of_groups(tops: Tensor, groups: Tensor, count: int) -> Tensor:
+    """From a row for each tile of ``ALIGNMENT`` rows, which is in the group of its first."""
+    places = groups[::ALIGNMENT, None].expand_as(tops)
+    return tops.new_zeros(count, tops.shape[1]).scatter_reduce_(0, places, tops, "amax")
 
 
 def _of_each_row(factors: Tensor, groups: Tensor | None) -> Tensor:
@@ -49,15 +65,29 @@ def by_rows(values: Tensor, kind: torch.dtype, factors: Tensor | None, groups: T
 
     With ``groups``, those are a table, and each row says which row of that it takes.
     """
-    codes, scales = _coded(values if factors is None else values * _of_each_row(factors, groups), 1, kind)
+    codes, scales = coded(values if factors is None else values * _of_each_row(factors, groups), 1, kind)
     return codes.contiguous(), scales
 
 
-@fused(lambda values, kind: (sample(values, 160, 96), kind))
-def by_columns(values: Tensor, kind: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The same of its transpose."""
-    codes, scales = _coded(values, 0, kind)
-    return codes.T.contiguous(), scales
+def _columns_trial(values: Tensor, kind: torch.dtype, groups: Tensor | None, _: int) -> tuple[Any, ...]:
+    return sample(values, 160, 96), kind, None if groups is None else torch.arange(160, device=values.device) // 64, 3
+
+
+@fused(_columns_trial)
+def by_columns(values: Tensor, kind: torch.dtype, groups: Tensor | None, count: int) -> tuple[Tensor, Tensor]:
+    """The codes and the scales of its transpose. Each of ``count`` groups of rows gets scales of its own."""
+    if groups is None:
+        codes, scales = coded(values, 0, kind)
+        return codes.T.contiguous(), scales
+    tiles = values.reshape(-1, ALIGNMENT, values.shape[1])
+    scales = scales_for(tops_of_groups(tiles.abs().amax(1).float(), groups, count), kind)
+    return _codes(tiles, scales[groups[::ALIGNMENT], None], kind).flatten(0, 1).T.contiguous(), scales
+
+
+@fused(lambda codes: ((sample(codes, 2, 160, 96, dtype=torch.float32) * 20).to(codes.dtype),))
+def transposed(codes: Tensor) -> Tensor:
+    """A copy, of a matrix or of each in a stack. Torch's own would move single bytes."""
+    return codes.mT.clone(memory_format=torch.contiguous_format)
 
 
 def _rescaled_trial(sums: Tensor, rows: Tensor, *rest: Any) -> tuple[Any, ...]:
@@ -69,7 +99,7 @@ def _rescaled_trial(sums: Tensor, rows: Tensor, *rest: Any) -> tuple[Any, ...]:
 def rescaled(sums: Tensor, rows: Tensor, columns: Tensor | None, groups: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Times a scale for each row, and one for each column, which are as the factors of :func:`by_rows`."""
     values = sums * rows[:, None]
-    return (values if columns is None else values * _of_each_row(columns, groups)).to(dtype)
+    return (values if columns is None else values.mul_(_of_each_row(columns, groups))).to(dtype)
 
 
 def padded(matrix: Tensor) -> Tensor:
@@ -82,7 +112,7 @@ def sums_like(codes: Tensor, *shape: int) -> Tensor:
     return codes.new_empty(shape, dtype=torch.int32 if codes.dtype is INT8 else torch.bfloat16)
 
 
-def multiplied(left: Tensor, right: Tensor, one: Tensor | None = None, **out: Tensor) -> Tensor:
+def multiplied(left: Tensor, right: Tensor, one: Tensor | None = None, **out: Any) -> Tensor:
     """``left @ right.T``, of codes whose rows are contiguous. ``one`` saves making that scalar again.
 
     FP8 gets a scale of one, since that is cuBLAS's own kernel, which each card with the format has.
@@ -90,6 +120,8 @@ def multiplied(left: Tensor, right: Tensor, one: Tensor | None = None, **out: Te
     if left.dtype is FP8:
         one = left.new_ones((), dtype=torch.float32) if one is None else one
         return fp8_product(left, right.T, one, one, out_dtype=torch.bfloat16, **out)
+    # Inductor would be free to choose another layout, which cuBLAS refuses or is slow with.
+    left, right = (each.as_strided(each.shape, (each.stride(0), 1)) for each in (left, right))
     if left.shape[1] <= _DEEPEST:
         return int8_product(left, right.T, **out)
     pairs = zip(left.split(_DEEPEST, 1), right.split(_DEEPEST, 1), strict=True)

@@ -20,7 +20,8 @@ def suited(layers: Iterable[nn.Module]) -> list[Tensor]:
     """Not a thin matrix, such as an adapter's, nor one with a row for each expert, which may be a router's."""
     found = list[Tensor]()
     for layer in layers:
-        experts = {len(each) for each in layer.parameters() if not nn.parameter.is_lazy(each) and each.dim() == 3}
+        stacks = (each for each in layer.parameters() if not nn.parameter.is_lazy(each) and each.dim() == 3)
+        experts = {len(each) for each in stacks if min(each.shape[1:]) >= ALIGNMENT}  # No convolution's kernel.
         for owner in layer.modules():
             experts |= {len(owner)} if isinstance(owner, nn.ModuleList | nn.ModuleDict) else set()
         matrices = filter(_has_the_shape, layer.parameters())
@@ -47,7 +48,7 @@ class Call(NamedTuple):
     ends: Any = None
 
     def dtype(self, weight: Tensor) -> torch.dtype | None:
-        """Of torch's result. None where torch would refuse the call, or where it is not an ordinary one."""
+        """To compute in. None where torch would refuse the call, or where it is not an ordinary one."""
         given, bias, kind = self.given, self.bias, weight.device.type
         outputs, depth = weight.shape[-2:] if self.is_linear else (weight.shape[-1], weight.shape[-2])
         if given.layout is not torch.strided or given.is_nested or given.device != weight.device:
@@ -56,12 +57,15 @@ class Call(NamedTuple):
             return None
         if bias is not None and (bias.shape != (outputs,) or bias.dtype not in _FLOATS or bias.device != given.device):
             return None
-        if self.ends is None and torch.is_autocast_enabled(kind):
+        is_alike = given.dtype is weight.dtype and (bias is None or bias.dtype is weight.dtype)
+        if torch.is_autocast_enabled(kind) and (is_alike or self.ends is None):
             return torch.get_autocast_dtype(kind)
-        return weight.dtype if given.dtype is weight.dtype and (bias is None or bias.dtype is weight.dtype) else None
+        return weight.dtype if is_alike else None
 
     def finished(self, result: Tensor) -> Tensor:
         """From the product of all tokens as one matrix."""
+        if self.ends is not None:  # Autocast leaves it alone.
+            return result.to(self.given.dtype)
         result = result if self.given.dim() == 2 else result.view(*self.given.shape[:-1], result.shape[1])
         return result if self.bias is None else result + self.bias.to(result.dtype)
 

@@ -8,8 +8,25 @@ import torch
 from torch import Tensor
 
 from ..kernels.fused import Fused
-from ..kernels.quantizing import ALIGNMENT, by_columns, by_rows, multiplied, padded, rescaled, rotated, sums_like
+from ..kernels.quantizing import (
+    ALIGNMENT,
+    by_columns,
+    by_rows,
+    coded,
+    multiplied,
+    padded,
+    rescaled,
+    rotated,
+    sums_like,
+    transposed,
+)
 from .quantized import Quantized
+
+# Inductor would fuse a transposition into a reduction over rows, whose threads then each write a lone byte.
+_library = torch.library.Library("megatrain", "FRAGMENT")
+_library.define("transposed(Tensor codes) -> Tensor")
+_library.impl("transposed", lambda codes: transposed(codes), "CompositeExplicitAutograd")
+torch.library.register_fake("megatrain::transposed", lambda codes: codes.new_empty(codes.mT.shape), lib=_library)
 
 
 class Passes:
@@ -34,6 +51,12 @@ class Passes:
     def _multiplied(self, codes: Tensor, weights: Tensor) -> Tensor:
         return multiplied(codes, weights)
 
+    def _by_columns(self, values: Tensor, kind: torch.dtype) -> tuple[Tensor, Tensor]:
+        if not self._is_traced:
+            return by_columns(values, kind, None, 1)
+        codes, scales = coded(values, 0, kind)
+        return torch.ops.megatrain.transposed(codes), scales
+
     def output(self, given: Tensor, weight: Quantized) -> Tensor:
         codes, scales = self._kernel(by_rows)(rotated(given, weight.rotation), weight.codes.dtype, None, None)
         sums = self._multiplied(codes, weight.codes)
@@ -41,12 +64,12 @@ class Passes:
 
     def of_input(self, gradient: Tensor, weight: Quantized) -> Tensor:
         codes, scales = self._kernel(by_rows)(gradient, weight.codes.dtype, weight.scales, self.groups)
-        values = self._multiplied(codes, weight.codes.mT.contiguous())
+        values = self._multiplied(codes, torch.ops.megatrain.transposed(weight.codes))
         values = self._kernel(rescaled)(values, scales, None, None, gradient.dtype)
         return self._as_given(rotated(values, weight.rotation))
 
     def of_weight(self, gradient: Tensor, given: Tensor, kind: torch.dtype) -> Tensor:
-        (left, rows), (right, columns) = (self._kernel(by_columns)(each, kind) for each in (gradient, given))
+        (left, rows), (right, columns) = (self._by_columns(each, kind) for each in (gradient, given))
         return self._kernel(rescaled)(multiplied(left, right), rows, columns, None, gradient.dtype)
 
 
@@ -93,9 +116,10 @@ class GroupedPasses(Passes):
         return sums
 
     def of_weight(self, gradient: Tensor, given: Tensor, kind: torch.dtype) -> Tensor:
-        (left, rows), (right, columns) = by_columns(gradient, kind), by_columns(given, kind)
-        result = gradient.new_zeros(len(self._stops) - 1, len(rows), len(columns))
+        count = len(self._stops) - 1
+        (left, rows), (right, columns) = (by_columns(each, kind, self.groups, count) for each in (gradient, given))
+        result = gradient.new_zeros(count, len(left), len(right))
         for index, run in self._runs():
             sums = multiplied(left[:, run], right[:, run], self._one)
-            result[index] = rescaled(sums, rows, columns, None, gradient.dtype)
+            result[index] = rescaled(sums, rows[index], columns[index], None, gradient.dtype)
         return result

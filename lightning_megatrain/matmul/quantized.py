@@ -45,6 +45,8 @@ class Form(NamedTuple):
     """Of the product, had it not been quantized."""
     is_transposed: bool
     """Whether the weight's columns are the outputs."""
+    is_grouped: bool = False
+    """For a product with all matrices of a stack. Autocast would not cast that, so the weight has no mirror."""
 
     def quantized(self, weight: Tensor) -> Quantized:
         with no_autocast(), torch.no_grad():

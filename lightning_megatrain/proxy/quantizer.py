@@ -4,6 +4,9 @@ Where weights stream, the router shows it each call on one. Elsewhere a function
 weight is quantized at each use. Validation, test and prediction see the model as it is saved.
 """
 
+import contextlib
+import weakref
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..engine.block import Block
+from ..engine.block_calls import watched
 from ..engine.discovery import find_blocks
 from ..engine.frames import Frames
 from ..engine.governor import Governor
@@ -52,16 +57,18 @@ class Choice:
     """What a run has asked for."""
 
     kind: torch.dtype | None
-    parameters: list[Tensor]
+    layers: list[weakref.ref[nn.Module]]
     is_mixed: bool
 
     @classmethod
     def of(cls, name: str, module: nn.Module, is_mixed: bool) -> "Choice":
-        """From the model alone, so that no budget changes a result."""
-        layers = (
-            [] if name == "native" else [each.module for each in find_blocks(module, lambda _: False) if each.is_layer]
-        )
-        return cls(BY_NAME.get(name), list(filter(streams, suited(layers))), is_mixed)
+        """From the model alone, so that no budget changes which products are in 8 bits."""
+        blocks = [] if name == "native" else find_blocks(module, lambda _: False)
+        return cls(BY_NAME.get(name), [weakref.ref(each.module) for each in blocks if each.is_layer], is_mixed)
+
+    def parameters(self) -> list[Tensor]:
+        with as_host():
+            return list(filter(streams, suited(layer for each in self.layers if (layer := each()) is not None)))
 
 
 class Bringer(Protocol):
@@ -74,7 +81,10 @@ class Quantizer:
     """The router owns it. It is on from the start of a training step to that of another kind."""
 
     def __init__(self, choice: Choice, weights: Weights, frames: Frames, governor: Governor, router: Bringer) -> None:
-        self._kind, self._is_mixed, self._suited = choice.kind, choice.is_mixed, {id(p): p for p in choice.parameters}
+        self._choice, self._kind, self._is_mixed = choice, choice.kind, choice.is_mixed
+        self._suited: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._recomputes = False
+        """Whether a forward that a checkpoint repeats in a backward was a training step's, and not a hook's."""
         self._weights, self._frames, self._governor, self._router = weights, frames, governor, router
         self.products: frozenset[Any] = frozenset()
         """The functions that it should be shown. None while it is off."""
@@ -82,18 +92,43 @@ class Quantizer:
         """The ids of the parameters that have been multiplied in 8 bits."""
 
     def begin_step(self, training: bool) -> None:
-        self.products = PRODUCTS if training and self._suited else frozenset()
+        if training and self._kind is not None:  # Parameters may have been replaced.
+            self._suited = weakref.WeakValueDictionary({id(each): each for each in self._choice.parameters()})
+        self.products, self._recomputes = PRODUCTS if training and self._suited else frozenset(), training
+
+    def begin_backward(self) -> None:
+        """Of a training step."""
+        self._recomputes = True
 
     def has_work_in(self, module: nn.Module) -> bool:
-        return bool(self.products) and not self._suited.keys().isdisjoint(map(id, module.parameters()))
+        return bool(self.products) and any(id(each) in self._suited for each in module.parameters())
 
     def watching(self) -> TorchFunctionMode:
         """For a block, where nothing streams."""
         return _Watching(self)
 
+    @contextlib.contextmanager
+    def watching_owners(self, module: nn.Module, blocks: Container[nn.Module]) -> Iterator[None]:
+        """Where nothing streams, a checkpoint inside a block comes back to these, and not to the block."""
+
+        @contextlib.contextmanager
+        def run(_: Block, forward: Any, arguments: Any, is_compiled: bool) -> Iterator[tuple[Any, list[Any]]]:
+            with self.watching() if self.products and not is_compiled else contextlib.nullcontext():
+                yield forward, []
+
+        owned = set(map(id, self._choice.parameters()))
+        with contextlib.ExitStack() as stack:
+            for name, owner in module.named_modules():
+                if owner not in blocks and not owned.isdisjoint(map(id, owner.parameters(recurse=False))):
+                    stack.enter_context(watched(Block(name, owner), run))
+            yield
+
     def multiply(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         """None if the call should run as it is."""
-        if (self._frames.between is None and not in_backward()) or transforms_are_active():
+        if self._frames.between is None and not in_backward():
+            self._recomputes &= not (torch.is_grad_enabled() or in_custom_forward())
+            return None
+        if not self._recomputes or transforms_are_active():
             return None
         if (call := call_of(function, args, kwargs)) is None or not isinstance(call.matrix, Tensor):
             return None
@@ -109,7 +144,7 @@ class Quantizer:
             return None
         if (dtype := call.dtype(call.matrix)) is None or self._kind is None:
             return None
-        form = Form(self._kind, dtype, is_transposed)
+        form = Form(self._kind, dtype, is_transposed, call.ends is not None)
         with as_host():
             weight, edge = self._operands(parameter, form, is_shared=index is not None)
             if index is not None:
@@ -128,11 +163,15 @@ class Quantizer:
         uses = self._frames.running.uses if is_shared and self._frames.running is not None else {}
         if (key := (id(parameter), form, torch.is_grad_enabled())) not in uses:
             if (weight := self._weights.of(parameter)) is None:
-                found, edge = form.quantized(parameter.detach()), parameter.view_as(parameter)
+                values = parameter.view_as(parameter).to(self._weights.link.device)  # It may have been made mid-run.
+                found = form.quantized(values.detach())
+                edge: Tensor | None = values
             else:
                 weight.refresh()
                 source = QuantizedSource.of(weight, form, self._governor.copies)
-                data, edge = self._router.bring_quantized(source, parameter.dtype if is_shared else form.dtype)
+                data, edge = self._router.bring_quantized(
+                    source, parameter.dtype if is_shared or form.is_grouped else form.dtype
+                )
                 with off_tape():
                     found = form.over(data, parameter.shape)
             uses[key] = found, edge.mT if edge is not None and form.is_transposed else edge
@@ -169,7 +208,7 @@ def _place_of(call: Call, parameter: Tensor) -> tuple[int | None, bool] | None:
 
 
 class _Watching(TorchFunctionMode):
-    """A checkpoint or a custom function that begins inside the block runs again without it, and so is left alone."""
+    """A checkpoint or a custom function that begins after it runs again without it, and so is left alone."""
 
     def __init__(self, quantizer: Quantizer) -> None:
         super().__init__()

@@ -14,6 +14,7 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from ..tensors.nested import map_tensors, tensors_in
 from ..tensors.ops import OpFacts, facts_of, run_beneath
 from ..tensors.torch_functions import Role, name_of, role_of
+from ..tensors.views import is_disguised
 from ..torch_internals import (
     CAN_SHARE_DATA,
     OpOverload,
@@ -62,7 +63,7 @@ class Deferred(StandIn):
     @torch.compiler.disable
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(function)
-        if any(hasattr(kind, "_plain") for kind in types):  # A host tensor, whose router will call again.
+        if any(map(is_disguised, types)):  # A host tensor, whose router will call again.
             return NotImplemented
         # An aten op comes from a dispatch mode, which runs below autograd.
         if name in _FACTS or isinstance(function, OpOverload) or transforms_are_active():

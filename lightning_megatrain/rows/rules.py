@@ -273,9 +273,10 @@ class Call:
         # The codes stand in for the edge of a frozen weight, and for ends that there are not.
         operands = [codes if each is None else each for each in (edge, ends, codes, scales, rotation)]
 
-        def call(given: Tensor, *operands: Tensor) -> Tensor:
-            parts = *operands[2:4], operands[4] if has_rotation else None
-            return product(given, *parts, operands[1] if is_grouped else None, operands[0], EAGER)
+        def call(given: Tensor, edge: Tensor, ends: Tensor, codes: Tensor, scales: Tensor, rotation: Tensor) -> Tensor:
+            return product(
+                given, codes, scales, rotation if has_rotation else None, ends if is_grouped else None, edge, EAGER
+            )
 
         kind = GroupedProduct if (is_grouped := ends is not None) else Step
         return Result(blank, [kind(blank, (0,), [self._first(given), *map(self._whole, operands)], self._name, call)])

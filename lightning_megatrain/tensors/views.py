@@ -34,6 +34,11 @@ def strided_over(
     return memory.new_empty(0, dtype=dtype).set_(memory.untyped_storage(), offset, shape, strides)
 
 
+def is_disguised(kind: type) -> bool:
+    """Whether it is the class of a host tensor."""
+    return hasattr(kind, "_plain")
+
+
 def has_own_memory(tensor: Tensor) -> bool:
     """Whether its class, or the one that it is disguised from, leaves ops to torch's kernels."""
     return getattr(type(tensor), "_plain", type(tensor)).__torch_dispatch__ is Tensor.__torch_dispatch__

@@ -57,12 +57,15 @@ def test_it_measures_the_simulated_card(capsys):
     import simdevice
 
     machine.measure.cache_clear()
+    machine.gain.cache_clear()
     simdevice.configure(memory_bytes=2**28, link_bytes_per_second=6e9, flops_per_second=1e12, registrable_bytes=2**30)
     assert main(["doctor", "--accelerator", accelerator(), "--json"]) == 0
     machine.measure.cache_clear()
+    machine.gain.cache_clear()
     facts = json.loads(capsys.readouterr().out)
     assert facts["upload_bytes_per_second"] == facts["download_bytes_per_second"] == pytest.approx(6e9, rel=0.01)
     assert facts["flops_per_second"] == pytest.approx(1e12, rel=0.01) and facts["pins"]
+    assert facts["matmul_gains"] == pytest.approx({"fp8": 2, "int8": 2}, rel=0.01)
     assert facts["self_check"]["passed"] and any("link is slow" in line for line in facts["findings"])
 
 

@@ -505,7 +505,7 @@ def test_it_compiles_on_a_card_with_triton_unless_the_settings_say_no(device, ha
     monkeypatch.setenv("MEGATRAIN_TRITON", "1")
     monkeypatch.setattr("lightning_megatrain.kernels.fused._has_triton", lambda: True)
     monkeypatch.setattr(fitting, "has_triton", lambda: has_triton)
-    flags = argparse.Namespace(config=filed, host_memory=None)
+    flags = argparse.Namespace(config=filed, host_memory=None, matmul=None)
     assert fitting.settings_for(flags, "lean", from_count(10**6), torch.device(device)).compile is compiles
 
 
@@ -516,3 +516,14 @@ def test_records_stay_apart_in_layers_that_run_in_chunks(finetune, tmp_path):
         flags = "--config", tmp_path / "settings.yaml", "--accelerator", accelerator()
         finetune(*flags, "--length", 128, output=setting, steps=2, data="chats.jsonl")
     harness.assert_same(metrics(tmp_path / "always", "loss"), metrics(tmp_path / "never", "loss"))
+
+
+def test_matmul_reaches_the_run_and_must_be_repeated_to_resume(finetune, tmp_path):
+    wide = tiny_models.save(tmp_path / "wide", hidden_size=128, intermediate_size=128)
+    finetune("--model", wide, output="native", steps=2)
+    with at_step(1, ctrl_c):
+        finetune("--model", wide, "--matmul", "INT8", steps=2, code=130)
+    assert "another --matmul" in finetune("--model", wide, steps=2, code=2)
+    assert "are multiplied in int8" in finetune("--model", wide, "--matmul", "int8", steps=2)
+    ours, native = (metrics(tmp_path / name, "loss") for name in ("out", "native"))
+    assert ours != native and ours == pytest.approx(native, rel=0.01)

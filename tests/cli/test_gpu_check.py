@@ -5,7 +5,7 @@ import time
 import harness
 import psutil
 import pytest
-from gpu_check import check, report, stage
+from gpu_check import check, order, report, stage
 
 from lightning_megatrain.units import parse_count
 
@@ -46,6 +46,16 @@ def test_the_benchmark_is_sized_for_the_machine(gpu, ram):
     flags = dict(zip(flags[::2], flags[1::2], strict=True))
     assert 8192 <= flags["--length"] * flags["--batch-size"] * flags["--accumulate"] <= 16384
     assert 10**8 < parse_count(flags["--params"]) < ram * 2**30 / 24
+
+
+def test_each_feature_that_needs_a_card_is_among_the_first_tests():
+    for start in order.FIRST + order.LAST:
+        path, _, name = start.partition("::")
+        assert (harness.ROOT / path).exists() and (not name or f"def {name}" in (harness.ROOT / path).read_text())
+    names = [f"{start}_{end}" for start in (order.LAST[0], "other", *order.FIRST) for end in ("a", "inductor")]
+    found = order.ordered(names)
+    assert sorted(found) == sorted(names) and found[-1].startswith(order.LAST[0])
+    assert found[: len(order.FIRST)] == [f"{start}_inductor" for start in order.FIRST]
 
 
 @pytest.mark.thorough

@@ -204,6 +204,8 @@ def _kernel(op: Any, base: str) -> Any:
             if waits or is_library:
                 return _without_real_code(op, args, kwargs)
             seed = _seed(tree_leaves((args, kwargs))) if is_random else None
+            if base == "_int_mm" and (args[0].stride(1), args[1].stride(0)) != (1, 1):
+                raise RuntimeError("cuBLAS has fast int8 kernels only for a row-major matrix times a column-major one.")
             with _dry():
                 results = real(keys, *args, **kwargs)
             if "drycuda.work" in sys.modules:

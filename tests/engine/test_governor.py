@@ -120,11 +120,19 @@ def test_what_fits_the_leanest_plan_fits_whatever_the_first_step_showed(task):
     outcomes = []
     lean = peak_of(lambda: outcomes.append(train(lambda: wide([256] * 5, task), True).record))
     cap_device(1.25 * lean)
-    assert_same(
-        train(lambda: wide([256] * 5, task), True, settings=AUTO | dict(chunk_blocks="never")).record,
-        outcomes[0],
-        EXACT,
-    )
+    assert_same(train(lambda: wide([256] * 5, task), True, settings=AUTO).record, outcomes[0], EXACT)
+
+
+@pytest.mark.thorough
+def test_the_same_holds_in_chunks(monkeypatch):
+    monkeypatch.setattr("lightning_megatrain.rows.runs._CHUNKS", 3)
+    outcomes, chunks = [], dict(chunk_blocks="always")
+    lean = peak_of(lambda: outcomes.append(train(lambda: wide([256] * 4), True, settings=chunks).record))
+    for room in (1.1, 1.5, 2.5):
+        cap_device(room * lean)
+        assert_same(
+            train(lambda: wide([256] * 4, ResetsThePeak), True, settings=AUTO | chunks).record, outcomes[0], EXACT
+        )
 
 
 def test_an_op_that_runs_out_of_memory_runs_again(monkeypatch):

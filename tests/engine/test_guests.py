@@ -125,3 +125,34 @@ def test_a_validation_loop_uploads_its_weights_once_or_twice():
 
     task = both_ways(lambda: Validates(llama(), text(4), sgd), settings=AUTO, num_sanity_val_steps=0).module
     assert task.uploaded[3] - task.uploaded[1] < 0.05 * streamed_bytes(task)
+
+
+@pytest.mark.simulated
+def test_guests_leave_one_by_one_as_a_cache_grows():
+    class Caches(harness.Task):
+        def loss(self, batch):
+            import simdevice
+
+            self.uploads = []
+            with torch.no_grad():
+                for _ in range(8):
+                    before = simdevice.counters().upload_bytes
+                    self.note(self(batch[:1]))
+                    self.uploads.append(simdevice.counters().upload_bytes - before)
+            cache.clear()
+            return super().loss(batch)
+
+    def grow(layer, inputs):
+        if not torch.is_grad_enabled():
+            cache.append(inputs[0].new_empty(total // 128, dtype=torch.uint8))
+
+    def build():
+        module = Caches(harness.stack(depth=16, width=64), [torch.randn(2, 64)], sgd)
+        for layer in module.net:
+            layer.register_forward_pre_hook(grow)
+        return module
+
+    cache = []
+    total = streamed_bytes(build())
+    uploads = both_ways(build, settings=AUTO | dict(device_memory=int(1.6 * total))).module.uploads[2:]
+    assert uploads == sorted(uploads) and uploads[0] == 0 and len(set(uploads)) > 2 and uploads[-1] < 0.8 * total

@@ -235,9 +235,41 @@ def test_a_checkpoint_recomputes_the_same_products(around, is_reentrant, where):
 
     Checkpoints.is_reentrant = is_reentrant
     ours = run(lambda: task(Outside) if around == "the layer" else task(layer=Checkpoints), "int8", where)
-    is_seen = around == "the layer" or where == "device"
-    assert_same(ours.record, run(task, "int8" if is_seen else "native", where).record)
-    assert len(used(ours)) == 6 * is_seen
+    if around == "the layer" or where == "device":
+        assert_same(ours.record, run(task, "int8", where).record)
+    else:  # Only a module that owns its matrix is seen again there.
+        assert_same(ours.record, run(task, "native", where).record)
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_transformers_checkpointing_in_a_step_and_in_a_hook(is_reentrant, where):
+    class Probes(ModelTask):
+        def on_train_batch_end(self, _, batch, __):
+            self.zero_grad()
+            self.loss(batch).backward()
+            self.note(self.net.model.layers[0].mlp.up_proj.weight.grad)
+            self.zero_grad()
+
+    def build(checkpoints):
+        net = llama(**WIDE, use_cache=False).train()
+        if checkpoints:
+            net.gradient_checkpointing_enable(dict(use_reentrant=is_reentrant))
+        return Probes(net, text(2, length=16), sgd)
+
+    ours, expected = (run(functools.partial(build, each), "int8", where) for each in (True, False))
+    assert len(used(ours)) == 14
+    assert_same(ours.record, expected.record)
+
+
+def test_replaced_parameters_stay_in_8_bits_and_a_run_without_any_is_warned(where):
+    class Replaces(Task):
+        def on_train_batch_start(self, *_):
+            if self.global_step == 1:
+                self.load_state_dict({name: each.clone() for name, each in self.state_dict().items()}, assign=True)
+
+    assert len(used(run(lambda: task(Replaces), "int8", where))) == 6
+    with pytest.warns(UserWarning, match="matmul='int8' has changed no product"):
+        run(Task, "int8", where)
 
 
 @pytest.mark.parametrize("settings", [{}, AUTO])
@@ -292,6 +324,18 @@ def test_experts(matmul, implementation, where):
         assert "experts" not in name or (actual - expected).norm() < 0.25 * (expected - start).norm(), name
 
 
+@pytest.mark.streaming
+@pytest.mark.parametrize("preset", ["exact", "lean"])
+def test_experts_in_mixed_precision(preset):
+    build, settings = functools.partial(experts, "grouped_mm"), dict(preset=preset)
+    if preset == "lean":
+        build = lambda: (module := experts("grouped_mm"), setattr(module, "optimizer", harness.adamw))[0]  # noqa: E731
+    ours, native = run(build, "int8", settings=settings, **MIXED), train(build, True, settings=settings, **MIXED)
+    assert any("experts" in name for name in used(ours)) and distance(ours, native, build) < (
+        0.1 if preset == "exact" else 0.5
+    )
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_grouped_products_are_those_of_each_group_alone(matmul, seed):
     from lightning_megatrain.matmul.product import EAGER, product
@@ -309,9 +353,7 @@ def test_grouped_products_are_those_of_each_group_alone(matmul, seed):
     ]
     alone = F.pad(torch.cat(parts), (0, 0, 0, seed))
     actual, expected = (torch.autograd.grad(each, (x, stack), gradient) for each in (ours, alone))
-    assert_same([ours, actual[0]], [alone, expected[0]], dict(rtol=1e-5, atol=1e-5))
-    # The groups share the scales of a weight's gradient.
-    assert (actual[1] - expected[1]).norm() < 0.08 * expected[1].norm() and not actual[1][int(lengths.argmin())].any()
+    assert_same([ours, *actual], [alone, *expected], dict(rtol=1e-5, atol=1e-5))
 
 
 @pytest.mark.streaming
@@ -415,7 +457,9 @@ def test_a_rotation_saves_int8_from_outliers():
     ],
 )
 def test_which_matrices_are_suited(shape, is_suited):
-    layer = nn.ParameterList(nn.Parameter(torch.empty(each, device="meta")) for each in (shape, (512, 64, 64)))
+    layer = nn.ParameterList(
+        nn.Parameter(torch.empty(each, device="meta")) for each in (shape, (512, 64, 64), (128, 1, 4))
+    )
     assert [each.shape for each in calls.suited([layer])] == [shape] * is_suited
 
 

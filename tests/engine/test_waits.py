@@ -188,7 +188,23 @@ def moments(task):
 
 
 MIXED, SHORT = dict(precision="bf16-mixed"), dict(precision="bf16-mixed", settings=dict(host_memory=1_300_000))
+
+
 # What builds the task, the Trainer's options, and the bytes that can be pinned.
+def quantized():
+    """With nothing else to send down, a weight's 8-bit copy is still on its way when it is wanted again."""
+
+    class Repeats(Task):
+        def loss(self, batch):
+            with torch.no_grad():
+                self(batch)
+                self(batch)
+            return super().loss(batch)
+
+    return Repeats(stack(depth=4, width=128), [torch.randn(8, 128)], sgd)
+
+
+QUANTIZED = dict(settings=dict(matmul="fp8"))
 SCENARIOS = {
     "matrices only": (matrices_only, {}, None),
     "plain": (lambda: wide(optimizer=sgd), {}, None),
@@ -237,6 +253,8 @@ HIDDEN_UPDATES = {
     "muon and adam": (wide, dict(MIXED, settings=dict(preset="muon")), None),
     "lean": (wide, dict(MIXED, settings=dict(preset="lean"), accumulate_grad_batches=2), None),
     "lean and clipped": (wide, dict(MIXED, settings=dict(preset="lean"), gradient_clip_val=0.01), None),
+    "quantized": (quantized, QUANTIZED, None),
+    "quantized, not pinned": (quantized, QUANTIZED, 0),
     "rate set late": (test_early.deep, dict(run=test_early.acting(test_early.ACTS["sets the rate"])), None),
     "weight read early": (test_early.deep, dict(run=test_early.acting(test_early.ACTS["reads the weight"])), None),
     "error": (test_early.deep, dict(run=fails_and_reads_the_memory), None),
@@ -312,6 +330,8 @@ LIKELIEST = {
     "Gradient.discard": "drops a gradient",
     "Gradient.": "parked",
     "Guard.": "reads by address",
+    "Link.upload_after: wait_event": "quantized",
+    "Link.upload_after": "quantized, not pinned",
     "Link.read": "lean and clipped",
     "Stash.": "pinning refused",
     "Ring.": "pinning refused",

@@ -193,3 +193,20 @@ def test_the_longest_sequence_fits_and_a_longer_one_does_not():
     longest = plan(**machine).longest
     assert longest > 64 * 1024
     assert [plan(**machine, length=longest + more).presets["exact"].fits for more in (0, 1024)] == [True, False]
+
+
+def test_8_bit_products_go_by_the_cards_rates_and_the_ram():
+    job = dict(params="8B", host_memory="500GB", accumulate=16, batch_size=8, compile=True)
+
+    def gain(gpu, matmul):
+        return plan(gpu=gpu, matmul=matmul, **job).tokens_per_second / plan(gpu=gpu, **job).tokens_per_second
+
+    assert 1.2 < gain("4090", "fp8") < 2 < gain("3090", "int8") < 4
+    report = plan(gpu="4090", matmul="FP8", **job)
+    assert 'matmul="fp8"' in report.trainer and "--matmul fp8" in report.finetune
+    native, tight = (
+        plan(gpu="4090", matmul=each, **job | dict(host_memory="34GB", batch_size=4)) for each in ("native", "fp8")
+    )
+    assert native.fits and tight.fits
+    with pytest.raises(ValueError, match=r"RTX 3080 has no fp8 products.*It has int8"):
+        plan(gpu="3080", matmul="fp8", **job)

@@ -16,8 +16,9 @@ from .stage import ROOT, run
 GIB = 2**30
 BENCH = "import sys; from lightning_megatrain.cli.main import main; sys.exit(main())"
 # The share of the time by which each stage ends. What one does not use goes to the next.
-TESTS_END, BENCH_END = 0.4, 0.82
-LEAST_FOR_COMPILE = 45
+TESTS_END, BENCH_END = 0.34, 0.62
+LEAST_FOR_MORE = 45
+"""Seconds, for each further benchmark."""
 
 
 def parse(argv):
@@ -42,14 +43,38 @@ def bench_flags(machine, params=None):
     return [*model, "--length", 2048, "--batch-size", batch, "--accumulate", accumulate, "--steps", 3]
 
 
+def further_benchmarks(machine):
+    """Of megatrain alone, most important first. Each has a title, its settings and its flags."""
+    yield "Benchmark with compile", {"compile": True}, []
+    quantized = [
+        (f"Benchmark with compile and {name}", {"compile": True, "matmul": name}, []) for name in machine["formats"]
+    ]
+    yield from quantized[:1]
+    size, length = (
+        ("2M", 256)
+        if machine["device"] == "simulated"
+        else ("500M", 65536 if machine["device_free"] > 9 * GIB else 16384)
+    )
+    flags = ["--params", size, "--length", length, "--batch-size", 1, "--accumulate", 1, "--steps", 1]
+    yield "Benchmark with a long context", {"chunk_blocks": "always"}, flags
+    yield from quantized[1:]
+
+
 def pytest_command(machine, arguments, outcomes):
     command = [sys.executable, "-m", "pytest", "--device", arguments.device, "-q", "--tb=short"]
-    command += ["-p", "gpu_check.outcomes", f"--outcomes={outcomes}", "--continue-on-collection-errors"]
+    command += [
+        "-p",
+        "gpu_check.order",
+        "-p",
+        "gpu_check.outcomes",
+        f"--outcomes={outcomes}",
+        "--continue-on-collection-errors",
+    ]
     # These install the package and run this check.
     command += ["--ignore=tests/test_package.py", "--ignore=tests/cli/test_gpu_check.py"]
     workers = min(machine["cores"], machine["ram_free"] // (3 * GIB), machine["device_free"] // (2 * GIB), 16)
     if machine["versions"]["pytest-xdist"] and workers > 1:
-        command += ["-n", workers]
+        command += ["-n", workers, "--maxschedchunk", 2]  # Larger shares would undo the order.
     return command + arguments.tests
 
 
@@ -71,19 +96,20 @@ def stages(machine, arguments, start, folder):
     if machine["versions"]["deepspeed"]:
         variables["TORCH_EXTENSIONS_DIR"] = private_builds(folder)
 
-    def bench(title, deadline, *flags):
+    def bench(title, deadline, *flags, is_optional=False):
         results = folder / f"{title}.json"
         command = [sys.executable, "-c", BENCH, "bench", *bench_flags(machine, arguments.params), *flags]
         stage = run([*command, "--save", results], deadline, **variables)
-        return report.bench(title, stage, results)
+        section, is_sound = report.bench(title, stage, results)
+        return section, is_sound or (is_optional and stage.code is None)
 
     yield bench("Benchmark", start + BENCH_END * arguments.seconds)
-    title, end, config = "Benchmark with compile", start + arguments.seconds, folder / "compile.yaml"
-    if end - time.monotonic() < LEAST_FOR_COMPILE:
-        yield f"## {title}\n\nNot started: under {LEAST_FOR_COMPILE} s were left.", True
-    else:
-        config.write_text("compile: true\n")
-        yield bench(title, end, "--config", config, "--contenders", "megatrain")
+    for title, settings, flags in further_benchmarks(machine):
+        if (end := start + arguments.seconds) - time.monotonic() < LEAST_FOR_MORE:
+            yield f"## {title}\n\nNot started: under {LEAST_FOR_MORE} s were left.", True
+        else:
+            (config := folder / "settings.json").write_text(json.dumps(settings))
+            yield bench(title, end, *flags, "--config", config, "--contenders", "megatrain", is_optional=True)
 
 
 def main(argv=None):

@@ -47,6 +47,8 @@ def processor():
 def describe(device):
     import torch
 
+    from lightning_megatrain.kernels.quantizing import BY_NAME, refusal
+
     if device == "sim":
         import simdevice  # noqa: F401
     elif not torch.cuda.is_available():
@@ -56,6 +58,7 @@ def describe(device):
         "device": "simulated" if device == "sim" else torch.cuda.get_device_name(0),
         "device_free": free,
         "device_total": total,
+        "formats": [name for name, kind in BY_NAME.items() if not refusal(kind, torch.device(device, 0))],
         "processor": processor(),
         "cores": cores(),
         "threads": min(cores(), torch.get_num_threads()),

@@ -40,6 +40,7 @@ def heading(machine):
         ("Date", f"{datetime.datetime.now(datetime.UTC):%Y-%m-%d %H:%M} UTC"),
         ("Commit", commit()),
         ("Device", f"{machine['device']}, {gib(machine['device_free'])} free of {gib(machine['device_total'])}"),
+        ("8-bit products", ", ".join(machine["formats"]) or "none"),
         ("Host", f"{machine['processor']}, {machine['cores']} cores, {gib(machine['ram_free'])} of RAM free"),
         ("System", machine["system"]),
         ("Versions", ", ".join(f"{name} {version or 'absent'}" for name, version in machine["versions"].items())),

@@ -64,7 +64,12 @@ def calls(dtypes):
         )
         values[2] = 0
         sums = (values.float() * 99).to(quantizing.sums_like(values.new_empty(0, dtype=kind)).dtype)
-        yield quantizing.by_columns, (values.view(150, 70), kind)
+        yield quantizing.transposed, ((normal(2, 130, 140) * 20).to(kind),)
+        yield quantizing.by_columns, (values.view(150, 70), kind, None, 1)
+        yield (
+            quantizing.by_columns,
+            (values.view(-1)[:10368].view(96, 108), kind, groups[:3].repeat_interleave(32) * 2, 3),
+        )
         for factors in ((None, None), (normal(2100), None), (normal(2, 2100), groups)):
             yield quantizing.by_rows, (values, kind, *factors)
             yield quantizing.rescaled, (sums, normal(5), *factors, dtype)
@@ -84,7 +89,7 @@ def values():
     spoilt[0, 0], spoilt[1, 1] = torch.nan, -torch.inf
     for _, scales in (
         quantizing.by_rows.kernel(spoilt, torch.int8, None, None),
-        quantizing.by_columns.kernel(spoilt, torch.int8),
+        quantizing.by_columns.kernel(spoilt, torch.int8, None, 1),
     ):
         assert scales.isfinite().tolist()[:3] == [False, False, True]
 

@@ -381,6 +381,24 @@ def test_8bit_matches_one_rank_in_mixed_precision(world, where="device"):
     assert_like_one_rank(dict(preset="8bit"), 0.05, 1, where, precision="bf16-mixed")
 
 
+@pytest.mark.parametrize("world", [(1, 2)])
+@on_ranks
+def test_8_bit_products_match_ddp_on_layers_that_round(world, where):
+    from engine.test_matmul import task
+
+    def build(**options):
+        module = task(steps=4, **options)
+        module.batches = [each * (1 + dist.get_rank()) for each in module.batches]
+        return module
+
+    options = OWN_BATCHES | dict(accumulate_grad_batches=2)
+    ours = train(build, True, where, dict(matmul="fp8"), **options)
+    assert_alike_on_all_ranks(ours.module)
+    oracle, plain = (train(functools.partial(build, rounds=each), False, where, **options) for each in ("fp8", None))
+    # A sum in another order makes a few values round the other way.
+    assert harness.distance(ours, oracle, build) < 0.2 * harness.distance(ours, plain, build)
+
+
 def assert_like_one_rank(settings, tolerance, accumulate, where, **options):
     optimizer = functools.partial(torch.optim.AdamW, lr=3e-3, eps=1e-4)
     build = functools.partial(Tied, optimizer, samples=48 * accumulate, plain=True)

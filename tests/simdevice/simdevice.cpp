@@ -671,6 +671,7 @@ double count_flops(std::string_view op, c10::ArrayRef<IValue> arguments, c10::Ar
   };
   if (op == "aten::mm" || op == "aten::bmm") return product(0);
   if (op == "aten::addmm" || op == "aten::addmm_" || op == "aten::baddbmm" || op == "aten::baddbmm_") return product(1);
+  if (op == "aten::_int_mm" || op == "aten::_scaled_mm") return product(0) / 2;  // At twice the rate.
   if (op == "aten::convolution")
     return convolution(argument(0), argument(1), results[0].toTensor(), arguments[6].toBool());
   if (op == "aten::convolution_backward") {

@@ -16,7 +16,7 @@ from ...memory.cuda import fastest_precision
 from ...models import isolation
 from ...models.hub import is_in_bf16, located
 from ...models.libraries import library
-from ...proxy.quantizer import check_format
+from ...proxy.quantizer import Choice, check_format
 from ...units import format_count
 from ..devices import resolve
 from . import loop as finetuning_loop
@@ -148,6 +148,11 @@ class Tuning:
             f"{len(rows.held_out):,} held out, about {len(rows.training) / batches.in_an_epoch * in_a_step:,.0f} in "
             f"each step. Steps: {steps:,}. Epochs: {steps * in_a_step / batches.in_an_epoch:,.2f}."
         )
+        if (matmul := self._choices.settings.matmul) != "native":
+            count = sum(each.numel() for each in Choice.of(matmul, model, is_mixed=False).parameters())
+            self._screen.print(
+                f"The layers' large matrices, with {format_count(count)} parameters, are multiplied in {matmul}."
+            )
         if not rows.layout.packs:
             self._screen.print("This model would carry one record into the next, so each has a sequence of its own.")
         own = {name: chosen[name] for name in ("lr", "warmup", "isolation")}
