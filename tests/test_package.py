@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 import torch
 from harness import CAPTURE, ROOT
 
@@ -58,6 +59,7 @@ assert not torch.equal(before, model.layer.weight)
 """
 
 
+@pytest.mark.thorough
 def test_the_built_package_trains_outside_the_checkout_without_linux_calls(tmp_path):
     source, target = tmp_path / "source", tmp_path / "installed"
     shutil.copytree(PACKAGE, source / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__"))

@@ -11,6 +11,7 @@ upload, to the same bytes. A weight that is packed into 8 bits or fewer travels 
 
 import functools
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -92,12 +93,11 @@ class QuantizedSource(Source):
         size = super().load
         return size and (size if self._host is not None else max(size, self.wide.travelling_bytes))
 
-    def upload(self, batch: Batch | None) -> Upload:
-        weight = self.weight
+    def upload(self, batch: Batch | None, then: Any = None, own: Tensor | None = None) -> Upload:
         if (host := self._host) is None or self._download is None:
-            return weight.upload(self.wide, batch, functools.partial(self._quantize, weight.epoch))
-        weight.weights.link.upload_after(self._download)
-        return weight.upload(self, batch, host=host)
+            return self.wide.upload(batch, functools.partial(self._quantize, self.weight.epoch))
+        self.weight.weights.link.upload_after(self._download)
+        return super().upload(batch, own=host)
 
     def _quantize(self, epoch: int, values: Tensor) -> Tensor:
         weight, link = self.weight, self.weight.weights.link

@@ -145,34 +145,6 @@ class Weight:
 
     # Going up
 
-    def upload(
-        self,
-        source: "Source",
-        batch: Batch | None,
-        then: Callable[[Tensor], Tensor] | None = None,
-        host: Tensor | None = None,
-    ) -> Upload:
-        """``then`` turns the values into what is claimed. ``host`` has the bytes, if the source keeps its own."""
-        self.await_update()
-        if self.is_being_updated:
-            raise RuntimeError(
-                f"The backward needs {self.name!r} again, but `gradients: fold` has updated it. A checkpointed "
-                "function reads it without a gradient, or shares it with a reentrant one. Set gradients='keep'."
-            )
-        store, dtype, unpack = self.store, source.dtype, then
-        is_final = store is None and host is None
-        if store is None:
-            host = host if host is not None else self._current_mirror(dtype) if source.is_mirror else self.host
-        elif host is None and store.codec.dtype is dtype:
-            host = store.data.view(dtype).as_strided(self.host.shape, self.host.stride())
-        elif host is None:
-            host, unpack = store.data, functools.partial(self._unpack, store.codec, source, self.epoch, then)
-        upload = self.weights.link.upload(host, batch, is_final, unpack)
-        if unpack is None:
-            self.weights.copies[upload.tensor.untyped_storage()] = source, self.epoch
-        self._last_upload = upload.batch.event if upload.batch else None
-        return upload
-
     def _current_mirror(self, dtype: torch.dtype) -> Tensor:
         if self.mirror_state is Mirror.NONE:
             self.mirror = self.shared_mirror
@@ -407,9 +379,9 @@ class Source:
         return torch.empty_like(self.weight.host, dtype=self.dtype, device="meta")
 
     @property
-    def _is_resident(self) -> bool:
+    def _may_reside(self) -> bool:
         """The plan has no room for a second form, such as a validation's."""
-        return self.weight.resident and self.is_quantized is self.weight.has_quantized_source
+        return self.is_quantized is self.weight.has_quantized_source
 
     @property
     def load(self) -> int:
@@ -437,11 +409,33 @@ class Source:
         elif self.is_guest and self._lodged is None and not self.is_packed:
             self._lodged = self._to_lodge(upload)
         if not self.weight.weights.has_guests:
-            self._resident = upload if self._is_resident else None
+            self._resident = upload if self.weight.resident and self._may_reside else None
         return upload
 
-    def upload(self, batch: Batch | None) -> Upload:
-        return self.weight.upload(self, batch)
+    def upload(
+        self, batch: Batch | None, then: Callable[[Tensor], Tensor] | None = None, own: Tensor | None = None
+    ) -> Upload:
+        """``then`` turns the values into what is claimed. A source may have its ``own`` bytes on the host."""
+        (weight := self.weight).await_update()
+        if weight.is_being_updated:
+            raise RuntimeError(
+                f"The backward needs {weight.name!r} again, but `gradients: fold` has updated it. A checkpointed "
+                "function reads it without a gradient, or shares it with a reentrant one. Set gradients='keep'."
+            )
+        store, dtype, unpack = weight.store, self.dtype, then
+        if own is not None:
+            host = own
+        elif store is None:
+            host = weight._current_mirror(dtype) if self.is_mirror else weight.host
+        elif store.codec.dtype is dtype:
+            host = store.data.view(dtype).as_strided(weight.host.shape, weight.host.stride())
+        else:
+            host, unpack = store.data, functools.partial(weight._unpack, store.codec, self, weight.epoch, then)
+        upload = weight.weights.link.upload(host, batch, store is None and own is None, unpack)
+        if unpack is None:
+            weight.weights.copies[upload.tensor.untyped_storage()] = self, weight.epoch
+        weight._last_upload = upload.batch.event if upload.batch else None
+        return upload
 
     def upload_snapshot(self, snapshot: Tensor, batch: Batch | None) -> Upload:
         return self.weight.weights.link.upload(snapshot, batch)
@@ -451,7 +445,7 @@ class Source:
 
     def stop_lodging(self, may_stay: bool = False) -> None:
         """It ``may_stay`` if it is resident for training."""
-        if may_stay and self._lodged is not None and self._is_resident and not self.is_packed:
+        if may_stay and self._lodged is not None and self.weight.resident and self._may_reside and not self.is_packed:
             self._resident, self._upload = self._lodged, weakref.ref(self._lodged)
         self._lodged, self.is_guest = None, False
 

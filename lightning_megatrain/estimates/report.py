@@ -204,7 +204,7 @@ def _free_bytes(card: Card, gpus: int) -> int:
     return max(available_host_bytes() - claimed, 0) + resident_bytes()
 
 
-def on_this_machine(device: Any, gpus: int, host_memory: int | None, matmul: str) -> Machine:
+def on_this_machine(device: Any, gpus: int, host_memory: int | None, matmul: str = "native") -> Machine:
     card = this_machine.card_for(device, matmul)
     hardware = Hardware(card.flops / (gpus if card.memory is None else 1), card.link, card.ram, devices=gpus)
     return Machine(card, hardware, min(filter(None, (host_memory, _free_bytes(card, gpus)))))

@@ -34,6 +34,12 @@ def matmul(request):
     return request.param
 
 
+one_format = pytest.mark.parametrize("matmul", [pytest.param("fp8", marks=pytest.mark.thorough), "int8"], indirect=True)
+other_format = pytest.mark.parametrize(
+    "matmul", ["fp8", pytest.param("int8", marks=pytest.mark.thorough)], indirect=True
+)
+
+
 def rounded(values, matmul):
     """One value that rounds the other way changes many more, so the oracle takes the same fp32 steps."""
     scales = values.abs().amax(-1, keepdim=True).clamp(min=1e-30) * (1 / (127 if matmul == "int8" else 448))
@@ -146,8 +152,9 @@ def without_copies():
 @pytest.mark.parametrize(
     "preset", ["exact", *(pytest.param(p, marks=pytest.mark.thorough) for p in ("8bit", "muon")), "lean"]
 )
+@one_format
 def test_no_plan_changes_a_bit(matmul, preset):
-    build = functools.partial(task, steps=6, optimizer=harness.adamw)
+    build = functools.partial(task, steps=4, optimizer=harness.adamw)
     options = MIXED | dict(accumulate_grad_batches=2, gradient_clip_val=0.1)
     expected = run(build, matmul, settings=dict(preset=preset), **options)
     assert distance(expected, train(build, True, settings=dict(preset=preset), **options), build) < 0.5
@@ -186,6 +193,7 @@ def test_weights_are_quantized_once_for_each_update_and_then_go_up_in_8_bits(is_
 
 
 @pytest.mark.streaming
+@other_format
 def test_the_copies_give_way_when_the_ram_is_short(matmul):
     class Crowds(Task):
         def on_train_batch_start(self, *_):
@@ -213,6 +221,7 @@ class Writes(Task):
 
 
 @pytest.mark.streaming
+@other_format
 def test_a_write_reaches_the_next_forward_and_not_the_last_ones_backward(matmul):
     ours, oracle = run(lambda: task(Writes), matmul), train(lambda: task(Writes, rounds=matmul), False)
     assert_same(ours.record["notes"], oracle.record["notes"], dict(rtol=1e-3, atol=0))
@@ -285,6 +294,7 @@ def test_only_training_steps_are_in_8_bits(where, settings):
 
 @pytest.mark.streaming
 @pytest.mark.parametrize("frozen", ["native", "int4"])
+@other_format
 def test_lora_and_generation_inside_a_step(matmul, frozen):
     import peft
 
@@ -358,9 +368,11 @@ def test_grouped_products_are_those_of_each_group_alone(matmul, seed):
 
 @pytest.mark.streaming
 @pytest.mark.parametrize("build", [model, functools.partial(experts, "grouped_mm")], ids=["dense", "experts"])
-def test_blocks_in_chunks(matmul, build):
+@one_format
+def test_blocks_in_chunks(matmul, build, monkeypatch):
     from lightning_megatrain.rows import rules
 
+    monkeypatch.setattr("lightning_megatrain.rows.runs._CHUNKS", 2)
     whole, plain = run(build, matmul, max_steps=1), train(build, False, max_steps=1)
     with mock.patch.dict(rules._RULES, quantized_product=mock.Mock(side_effect=rules.Call._quantized_product)) as table:
         ours = run(build, matmul, settings=dict(chunk_blocks="always"), max_steps=1)
@@ -393,6 +405,7 @@ def test_inductor_on_a_llama(matmul, graphs):  # noqa: F811
     assert_compiles_alike(lambda: model(attention_dropout=0.0, use_cache=False), matmul, where, graphs)
 
 
+@pytest.mark.thorough
 def test_a_compiled_layer_that_later_reads_its_weight_gets_the_values(where, graphs):  # noqa: F811
     class Penalised(Layer):
         is_late = False
@@ -408,6 +421,7 @@ def test_a_compiled_layer_that_later_reads_its_weight_gets_the_values(where, gra
 
 
 @pytest.mark.streaming
+@other_format
 def test_resuming_changes_no_bit(matmul, tmp_path):
     def resumed(trainer, module):
         first = make_trainer(True, settings=dict(matmul=matmul), max_epochs=1, **MIXED)

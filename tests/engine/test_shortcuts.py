@@ -203,7 +203,7 @@ def test_a_write_between_a_bare_forward_and_its_backward_acts_as_under_plain_lig
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize("when", ["forward", "backward"])
+@pytest.mark.parametrize("when", [pytest.param("forward", marks=pytest.mark.thorough), "backward"])
 def test_what_bare_layers_hold_gives_way(when):
     class Spikes(ModelTask):
         def loss(self, batch):

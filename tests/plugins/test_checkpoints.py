@@ -47,7 +47,7 @@ def outcome(run):
     return run.record["state"], run.record["optimizers"]
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("accumulate", [pytest.param(1, marks=pytest.mark.thorough), 2])
 @pytest.mark.parametrize("name", SETTINGS)
 def test_a_run_resumes_bit_for_bit(name, accumulate, anywhere, tmp_path):
     options = dict(precision="bf16-mixed", gradient_clip_val=0.1, accumulate_grad_batches=accumulate, max_epochs=3)

@@ -21,7 +21,11 @@ from unchanged import test_trainer
 from lightning_megatrain import MuonAdam
 from lightning_megatrain.memory.lane import Lane
 
-WORLDS = pytest.mark.parametrize("world", [(1, 2), (1, 4), (2, 2)], ids=["2 ranks", "4 ranks", "2 x 2 ranks"])
+WORLDS = pytest.mark.parametrize(
+    "world",
+    [(1, 2), pytest.param((1, 4), marks=pytest.mark.thorough), (2, 2)],
+    ids=["2 ranks", "4 ranks", "2 x 2 ranks"],
+)
 HARDEST = dict(accumulate_grad_batches=2, gradient_clip_val=0.1)
 
 

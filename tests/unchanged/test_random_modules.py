@@ -27,7 +27,8 @@ from torch.utils.checkpoint import checkpoint
 from lightning_megatrain.engine import governor
 from lightning_megatrain.planning.cost import Placement
 
-SEEDS = range(int(os.environ.get("RANDOM_MODULES", 30)))
+COUNT = int(os.environ.get("RANDOM_MODULES", 0))
+SEEDS = [pytest.param(seed, marks=[pytest.mark.thorough] * (seed >= 15 > COUNT)) for seed in range(COUNT or 30)]
 
 
 class Branch(nn.Module):
