@@ -42,7 +42,7 @@ _CODEC_TRAFFIC: dict[tuple[Codec | None, bool], int] = {
     (INT4, True): 70,
 }
 """Bytes of device memory, to unpack, advance and pack one element of Muon's momentum, likewise."""
-_QUANTIZING = {("fp8", False): 3.6, ("fp8", True): 2.0, ("int8", False): 7.5, ("int8", True): 5.6}
+_QUANTIZING = {("fp8", False): 3.9, ("fp8", True): 2.0, ("int8", False): 6.0, ("int8", True): 5.6}
 """A forward's bytes for each element that enters or leaves an 8-bit product, eager and compiled."""
 _AROUND_ATTENTION, _BEFORE_ATTENTION = 1.25, 0.16
 """For a layer in chunks: what attention saves, over the layer's input, and the share of a replay that makes it."""

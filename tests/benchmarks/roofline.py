@@ -246,6 +246,7 @@ class PlainPrecision(L.pytorch.plugins.MixedPrecision):
 
 def result(job):
     environment = os.environ | {"DRYCUDA_MEMORY": str(memory_of(job))}
+    environment["DRYCUDA_LARGEST_COPY"] = str(max(8 * job.tokens, 2**20))  # The tokens need their values.
     done = subprocess.run(
         [sys.executable, __file__, "--job", json.dumps(job)], env=environment, **harness.CAPTURE | dict(timeout=3600)
     )
