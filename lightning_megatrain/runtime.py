@@ -23,7 +23,7 @@ from .engine.bare import BareRun, has_aliases, is_library_code
 from .engine.block import Block, Prefetcher
 from .engine.block_calls import Call, Forward, watched
 from .engine.chunking import Chunker, Chunks
-from .engine.compiled import Compiler, Operands, check_toolchain
+from .engine.compiled import AS_THEY_ARE, Compiler, Operands, check_toolchain
 from .engine.frames import Frames, under_transform
 from .engine.governor import Governor
 from .engine.recorder import Recorder
@@ -266,7 +266,7 @@ class Runtime:
         is_outermost, is_checkpointed = frames.running is None, bool(tokens) and frames.is_checkpointed
         may_compile = not (opaque or tokens) and (frames.between is not None or in_backward())
         with self._shortage.running(block, bool(tokens)), self._planned(block, arguments) as wanted:
-            operands = None
+            operands = AS_THEY_ARE
             mode, first_node = frames.mode_for(block, wanted, opaque), nodes_made()
             if may_compile and self._compiler.takes(block, governor.is_measuring):
                 forward, opaque = self._compiler.function(block, forward), True
@@ -278,7 +278,7 @@ class Runtime:
                     frames.watching(block, recorder, mode, arguments, self._guard.aside()),
                     self._in_chunks(tokens, recorder, mode, is_checkpointed)
                     if tokens
-                    else self._around(block, opaque, operands or Operands()),
+                    else self._around(block, opaque, operands),
                 ):
                     yield forward, outputs
                 if may_compile and not opaque:

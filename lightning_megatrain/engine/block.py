@@ -234,12 +234,12 @@ class Prefetcher:
         held = self._backward
         # An item that takes no room still counts for something, or a run of residents would hide what follows it.
         self._used += max(sum(map(_nbytes, now)), self._window // 32)
-        return bool(now) and 3 * self._used < self._window and all(item.key in held for item in now)
+        return bool(now) and 3 * self._used < self._window and all([item.key in held for item in now])
 
     def backward(self, soon: Iterable[Sequence[Fetchable]], keep: Iterable[Fetchable]) -> None:
         """Hold what the backward needs ``soon``, a batch for each need, and whatever of ``keep`` is held already."""
         kept = {key: item for item in keep if (key := item.key) in self._backward}
-        weights, wanted, batches = sum(item.nbytes for item in kept.values() if item.is_weight), set(kept), []
+        weights, wanted, batches = sum([item.nbytes for item in kept.values() if item.is_weight]), set(kept), []
         stashes, stash_window = 0, max(self.ahead, self.stashes_ahead) >> self._halvings
         self._used, limit = 0, 2 * self._window
         for position, need in enumerate(soon):

@@ -35,6 +35,9 @@ class Operands(NamedTuple):
     quantized: Mapping[int, Form] = {}
 
 
+AS_THEY_ARE = Operands()
+
+
 class Compiler:
     """Decides which runs of a layer are compiled. The runtime owns it. See Note [Compiled layers]."""
 
@@ -65,7 +68,7 @@ class Compiler:
         return self._decided[mode]
 
     def operands(self, block: Block) -> Operands:
-        return self._operands.get(self._mode(block), Operands())
+        return self._operands.get(self._mode(block), AS_THEY_ARE)
 
     def learn(self, block: Block, recorder: Recorder) -> None:
         """From an eager run."""

@@ -233,7 +233,7 @@ class Frames:
         if self._previous is not None and self._previous[0] is not block:
             for reference, version in self._previous[2]:
                 tensor = reference()
-                if tensor is not None and version_of(tensor) == version and any(tensor is t for t in tensors):
+                if tensor is not None and version_of(tensor) == version and id(tensor) in map(id, tensors):
                     recorder.stashes.inherit(self._previous[1], tensor.untyped_storage())
         versions = [(weakref.ref(tensor), version_of(tensor)) for tensor in tensors if not tensor.is_inference()]
         self._previous = (block, recorder.stashes, versions) if self.between is not None else None

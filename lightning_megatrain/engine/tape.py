@@ -240,7 +240,7 @@ class Replay:
                     memory.pop(slot, None)
 
     def _call(self, step: Step, tensor_at: Callable[[_Place, bool], Tensor]) -> Any:
-        args, values = (_with_tensors(each, tensor_at, bool(step.writes)) for each in (step.args, step.kwargs.values()))
+        args, values = [_with_tensors(each, tensor_at, bool(step.writes)) for each in (step.args, step.kwargs.values())]
         kwargs = dict(zip(step.kwargs, values, strict=True))
         if not step.facts.is_random and not step.autocast:
             return step.facts.call(*args, **kwargs)
