@@ -90,7 +90,8 @@ class Sum:
         total = self.total()
         if not total.is_contiguous():
             total, left, right = total.T, right.T, left.T
-        if left.dtype is total.dtype or add_product.is_fused(total, left, right):
+        # Rounding each chunk's part costs accuracy, and only on a card is a product in fp32 much slower.
+        if left.dtype is total.dtype or not total.is_cuda or add_product.is_fused(total, left, right):
             add_product(total, left, right)
         else:
             total.add_(left @ right)
