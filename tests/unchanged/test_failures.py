@@ -83,15 +83,21 @@ def test_a_failed_step_leaves_the_last_whole_one(phase, fault, error, precision,
 
 @pytest.mark.simulated
 @pytest.mark.parametrize("precision", ["bf16-mixed", "32-true"])
-@pytest.mark.parametrize("least, chunks", [(80, "never"), (90, "never"), (100, "never"), (80, "always")])
+@pytest.mark.parametrize(
+    "least, chunks, held",
+    [(80, "never", 0), (90, "never", 0), (100, "never", 0), (100, "never", 2**20), (80, "always", 0)],
+)
 @pytest.mark.thorough
-def test_running_out_of_memory_at_any_point_is_clean(least, precision, chunks):
+def test_running_out_of_memory_at_any_point_is_clean(least, precision, chunks, held):
     import simdevice
 
-    # A small budget would make each matrix a block, and those have no chunks.
+    # The budget includes what is held. A small one makes each matrix a block, and those have no chunks.
+    _held = torch.empty(held, dtype=torch.uint8, device=harness.device())
     settings = dict(chunk_blocks=chunks, blocks="net.?" if chunks == "always" else "auto")
     expected, base, outcomes = after(2, "device", precision=precision, settings=settings), harness.allocated(), set()
-    for kibibytes in range(least, 350, 30):
+    for kibibytes in range(least, 500, 30):
+        if kibibytes >= 350 and "trained" in outcomes:  # Whole layers take more room than single matrices.
+            break
         harness.cap_device(kibibytes * 1024 + base * 3 / 97)  # The margin is also 3% of what other tests left.
         torch.manual_seed(0)
         module = FailsOnTheThirdStep()
