@@ -19,7 +19,7 @@ from .config import MegaTrainConfig
 from .distributed.shared_host import SharedHost, check_module
 from .distributed.team import Team
 from .distributed.write_once import WriteOnce
-from .engine.bare import BareRun, has_aliases, is_library_code
+from .engine.bare import BareRun, has_aliases, is_library_layer
 from .engine.block import Block, Prefetcher
 from .engine.block_calls import Call, Forward, watched
 from .engine.chunking import Chunker, Chunks
@@ -190,8 +190,8 @@ class Runtime:
         )
         self.weights.policy.room, self.governor.stash_room, self._passing = room, budgets.stash_room, host.size.passing
         lines = [summary(self._module, budgets.blocks, self._plan, self._device, host), *kept_gradients(room)]
-        copies = self.governor.allow_copies(copied_bytes(self._choice.parameters(), self.formats) * self.streams)
-        lines += quantized_copies(*copies)
+        copies = copied_bytes(self._choice.parameters(), self.formats) * self.streams
+        lines += quantized_copies(copies, self.governor.allow_copies(copies))
         lines += [*savings(self._module, self._config, self.formats), *routing(self._module, optimizers)]
         lines += on_ranks(self._team, filter(self.ranks.runs_as_user, optimizers)) if self._team else []
         self._summary = "\n".join(lines)
@@ -269,7 +269,7 @@ class Runtime:
             operands = AS_THEY_ARE
             mode, first_node = frames.mode_for(block, wanted, opaque), nodes_made()
             if may_compile and self._compiler.takes(block, governor.is_measuring):
-                forward, opaque = self._compiler.function(block, forward), True
+                forward, opaque = self._compiler.function(block, forward, is_library_layer(block)), True
                 operands = self._compiler.operands(block)
             with frames.recording(block, arguments, mode) as recorder:
                 recorder.products = governor.products(block)
@@ -335,9 +335,7 @@ class Runtime:
         binding = block.binding(self._device, bool(self._quantizer.products))
         with labelled("megatrain: upload"), as_host(), off_tape():
             recorder.bound = dict(self._prefetcher.bind(binding))
-        if block.is_library[0] != hooks_made():
-            block.is_library = hooks_made(), is_library_code(block.module)
-        recorder.is_library = block.is_library[1]
+        recorder.is_library = is_library_layer(block)
         if (
             is_kept
             and recorder.is_library

@@ -268,7 +268,9 @@ def compile_ahead(graph: Any, inputs: Any, *, forward: Callable[..., Any], backw
 
     compilers = dict(fw_compiler=boxed(without_donations), bw_compiler=boxed(backward))
     # So that the backward fuses in the cheap ops whose results it needs, which a replay would run by themselves.
-    with config.patch(ban_recompute_materialized_backward=False, ban_recompute_used_far_apart=False):
+    fuses = dict(ban_recompute_materialized_backward=False, ban_recompute_used_far_apart=False)
+    # A checkpoint's draws would otherwise come from generators of their own, which nothing seeds or saves.
+    with config.patch(**fuses, graphsafe_rng_functionalization=False):
         return aot_autograd(**compilers, partition_fn=partition)(graph, [*inputs])
 
 

@@ -15,12 +15,19 @@ from typing import Any
 from torch import nn
 
 from ..tensors.nested import tensors_in
-from ..torch_internals import has_forward_hooks, holders, node_number, nodes_made, saved_by_nodes
+from ..torch_internals import has_forward_hooks, holders, hooks_made, node_number, nodes_made, saved_by_nodes
+from .block import Block
 from .frame import Frame
 from .frames import Frames
 from .weight import Weights
 
 _LIBRARIES = ("torch.", "transformers.", "peft.", "kernels.", "lightning_megatrain.")
+
+
+def is_library_layer(block: Block) -> bool:
+    if block.is_library[0] != (hooks := hooks_made()):
+        block.is_library = hooks, is_library_code(block.module)
+    return block.is_library[1]
 
 
 def is_library_code(layer: nn.Module) -> bool:

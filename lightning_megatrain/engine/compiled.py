@@ -8,21 +8,27 @@ any other: see Note [Pieces].
 
 The eager step also shows which products are in 8 bits. A layer that takes a view of such a weight, as experts do, or
 uses one twice, stays eager.
+
+Dynamo gives up on a checkpoint whose Python has a side effect, since it cannot repeat that in the backward. A library's
+layer does not rely on the repeat, so there it is told to go on. Transformers' layers all have one.
 """
 
 import contextlib
+import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from ..matmul.quantized import Form
 from ..torch_internals import dynamo_config, has_cpp_compiler, has_triton, in_backward
 from .block import Block
 from .pieces import compiled_in_pieces
 from .recorder import Recorder
+
+log = logging.getLogger(__name__)
 
 _TRACES_PER_LAYER = 8
 
@@ -48,8 +54,16 @@ class Compiler:
         self._operands: dict[object, Operands] = {}
         self._functions: dict[Block, Callable[..., Any]] = {}
         self._decided: dict[object, bool] = {}
+        self._tried, self._settled = set[type](), set[type]()
+        """The kinds of layer that Dynamo was given, and those that have run a graph or been reported."""
 
     def begin_step(self, quantizes: bool) -> None:
+        for kind in self._tried - self._settled:
+            log.warning(
+                f"megatrain: {kind.__name__} runs eagerly, because torch.compile could not trace it. "
+                "TORCH_LOGS=graph_breaks shows why. If it checkpoints itself, turn that off: megatrain recomputes."
+            )
+        self._settled |= self._tried
         self._decided.clear()
         self._quantizes = quantizes
 
@@ -82,32 +96,50 @@ class Compiler:
         mirrored = frozenset(id(weight.parameter) for weight in once) - recorder.asked_dtype
         self._operands[self._mode(block)] = Operands(mirrored, quantized)
 
-    def function(self, block: Block, forward: Callable[..., Any]) -> Callable[..., Any]:
+    def function(self, block: Block, forward: Callable[..., Any], is_library: bool) -> Callable[..., Any]:
         if block not in self._functions:
             self._functions[block] = torch.compile(forward, backend=_backend)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            with self._settings():
-                return self._functions[block](*args, **kwargs)
+            runs = _Counted.runs
+            with self._settings(is_library):
+                output = self._functions[block](*args, **kwargs)
+            (self._tried if runs == _Counted.runs else self._settled).add(type(block.module))
+            return output
 
         return call
 
-    def _settings(self) -> contextlib.AbstractContextManager[None]:
+    def _settings(self, is_library: bool) -> contextlib.AbstractContextManager[None]:
         config, names = dynamo_config(), ("recompile_limit", "accumulated_recompile_limit")
-        limits = {name: max(getattr(config, name), self._limit) for name in names}
+        settings = {name: max(getattr(config, name), self._limit) for name in names}
+        if is_library and self._device.type in ("cpu", "cuda"):  # Elsewhere torch cannot repeat attention.
+            settings["skip_fwd_side_effects_in_bwd_under_checkpoint"] = True
         # Without guards on hooks, a layer that has one would get the graph of a layer that has none. With errors
         # suppressed, Dynamo logs them and runs that code eagerly.
-        return config.patch(limits | {"skip_nnmodule_hook_guards": False, "suppress_errors": True})
+        return config.patch(settings | {"skip_nnmodule_hook_guards": False, "suppress_errors": True})
+
+
+class _Counted:
+    """A compiled graph. Dynamo does not say when it has run none."""
+
+    runs = 0
+
+    def __init__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
+        self._run = compiled_in_pieces(graph, inputs)
+
+    def __call__(self, *inputs: Any) -> Any:
+        _Counted.runs += 1
+        return self._run(*inputs)
 
 
 _graphs: dict[object, Callable[..., Any]] = {}
 
 
-def _backend(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+def _backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """A graph with symbolic sizes adds guards as it compiles, so only Inductor's own cache may share it."""
     nodes = graph.graph.nodes
     if not all(type(each) in (Tensor, nn.Parameter) for each in inputs) or any(n.op == "get_attr" for n in nodes):
-        return compiled_in_pieces(graph, inputs)
+        return _Counted(graph, inputs)
     likes = tuple((t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.storage_offset()) for t in inputs)
     autocast = tuple(
         torch.is_autocast_enabled(t.device.type) and torch.get_autocast_dtype(t.device.type) for t in inputs
@@ -119,7 +151,7 @@ def _backend(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[...
     settings = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_float32_matmul_precision()
     key = graph.code, targets, likes, autocast, aliases, settings, torch.are_deterministic_algorithms_enabled()
     if key not in _graphs:
-        _graphs[key] = compiled_in_pieces(graph, inputs)
+        _graphs[key] = _Counted(graph, inputs)
     return _graphs[key]
 
 

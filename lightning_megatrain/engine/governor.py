@@ -233,15 +233,16 @@ class Governor:
         if not (self._may_plan and self._plan.chooses_activations) or link.pool.has_free(size):
             return True
         policy.review_room(size)
-        if link.pool.size + self.copies.size + size > self.stash_room or size > available_host_bytes():
-            self.copies.give_up()
+        if link.pool.size + self.copies.size + size <= self.stash_room and size <= available_host_bytes():
+            return True
+        self.copies.give_up()
         return link.pool.size + size <= self.stash_room and size <= available_host_bytes()
 
-    def allow_copies(self, size: int) -> tuple[int, bool]:
-        """Gives that size, and whether it fits. See Note [Quantized copies]."""
+    def allow_copies(self, size: int) -> bool:
+        """Whether that many bytes fit. See Note [Quantized copies]."""
         if fits := size <= self.host_room:
             self.copies.room, self.host_room = size, self.host_room - size
-        return size, fits
+        return fits
 
     def _usage_of(self, block: Block, size: Size) -> Usage | None:
         """Where to record. A block keeps the record of its largest micro-batch."""

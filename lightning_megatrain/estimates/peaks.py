@@ -17,7 +17,7 @@ from .work import Batch, Training, head_of
 
 _WORKING = {False: 1.4, True: 1.75}
 """A layer holds this many times what it saves while it runs, without adapters and with them."""
-_INT8_SUMS = 0.25
+_INT8_WORKING = 0.25
 """More, since those have 32 bits."""
 _LOGIT_BYTES, _MUON_SCRATCH = 12.5, 17
 """For each logit, and for each element of Muon's largest matrix."""
@@ -94,5 +94,5 @@ def _backward_bytes(training: Training, index: int, saved: int, batch: Batch) ->
         return size.gradients * is_dense * (1 + training.is_on_ranks)
     if training.is_in_chunks(index, batch):  # With fp32 sums of the gradients, and room to audit its replay.
         return saved + 5 * batch.tokens * training.model.width + 2 * size.gradients + CHUNK_BYTES
-    working = _WORKING[training.has_adapters] + _INT8_SUMS * (training.config.matmul == "int8")
+    working = _WORKING[training.has_adapters] + _INT8_WORKING * (training.config.matmul == "int8")
     return int(working * saved + size.gradients * (5 if training.is_on_ranks else 0.5))

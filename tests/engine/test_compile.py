@@ -113,6 +113,37 @@ def test_a_layer_that_fails_runs_eagerly(fault, graphs, monkeypatch, caplog):
     assert faults and (fault == "tracing" or "runs eagerly" in caplog.text)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_llama_that_checkpoints_itself_is_compiled(reentrant, graphs, where, caplog):
+    def build():
+        model = llama(use_cache=False)
+        model.gradient_checkpointing_enable(dict(use_reentrant=reentrant))
+        return ModelTask(model, text(), sgd)
+
+    both_ways(build, where, COMPILE)
+    if harness.device(where).type == "sim":
+        assert not graphs["runs"] and "LlamaDecoderLayer runs eagerly" in caplog.text
+    else:
+        assert graphs["runs"] >= 9 and "eagerly" not in caplog.text
+
+
+class CountsInACheckpoint(Layer):
+    calls = 0
+
+    def forward(self, x):
+        return torch.utils.checkpoint.checkpoint(self.count, x, use_reentrant=False)
+
+    def count(self, x):
+        self.calls += 1
+        return super().forward(x)
+
+
+def test_a_layer_that_cannot_be_traced_is_reported_once_and_keeps_its_side_effects(graphs, where, caplog):
+    ours = both_ways(lambda: Task(stack(CountsInACheckpoint), optimizer=sgd), where, COMPILE)
+    assert ours.module.net[0].calls == 2 * len(ours.module.notes)
+    assert not graphs["runs"] and caplog.text.count("CountsInACheckpoint runs eagerly") == 1
+
+
 def test_training_and_validation_match(graphs, where):
     class Both(Validated, Task):
         pass

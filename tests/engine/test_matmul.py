@@ -145,7 +145,7 @@ def test_it_trains_as_plain_lightning_does_with_layers_that_round(matmul, use, w
 
 
 def without_copies():
-    return mock.patch.object(governor.Governor, "allow_copies", lambda _, size: (size, False))
+    return mock.patch.object(governor.Governor, "allow_copies", lambda _, size: False)
 
 
 @pytest.mark.streaming
@@ -396,6 +396,20 @@ def test_compiled_layers(matmul, where, graphs):  # noqa: F811
     assert graphs["compiled"] <= 2 and graphs["runs"] >= 6
     if where == "device":
         assert_same(run(lambda: task(steps=4), matmul, where, dict(compile=True) | AUTO).record, ours.record, EXACT)
+
+
+@pytest.mark.streaming
+@one_format
+def test_a_compiled_llama_that_checkpoints_itself(matmul, graphs):  # noqa: F811
+    def build():
+        module = model(use_cache=False)
+        module.net.gradient_checkpointing_enable()
+        return module
+
+    eager, plain = run(build, matmul), train(build, False)
+    ours = run(build, matmul, "device", dict(compile=True))
+    assert distance(ours, eager, build) < 0.2 * distance(eager, plain, build)
+    assert bool(graphs["runs"]) == (harness.device().type == "cuda")
 
 
 @pytest.mark.thorough
