@@ -270,18 +270,20 @@ def compile_ahead(graph: Any, inputs: Any, *, forward: Callable[..., Any], backw
     # So that the backward fuses in the cheap ops whose results it needs, which a replay would run by themselves.
     fuses = dict(ban_recompute_materialized_backward=False, ban_recompute_used_far_apart=False)
     # A checkpoint's draws would otherwise come from generators of their own, which nothing seeds or saves.
-    with config.patch(**fuses, graphsafe_rng_functionalization=False):
+    with config.patch({**fuses, "graphsafe_rng_functionalization": False}):
         return aot_autograd(**compilers, partition_fn=partition)(graph, [*inputs])
 
 
 def inductor(graph: Any, examples: Any) -> Callable[..., Any]:
     """Compile a graph of aten ops, from within :func:`compile_ahead`. The graph itself stays as it is."""
+    from torch._functorch import config
     from torch._guards import TracingContext, detect_fake_mode, tracing
     from torch._inductor.compile_fx import compile_fx
 
     values = [node.meta.get("val") for node in graph.graph.nodes]
     context = TracingContext(detect_fake_mode([each for each in values if isinstance(each, Tensor)]))
-    with no_modes(), tracing(context), torch.no_grad(), no_autocast():
+    as_it_is = config.patch(remat_using_tags_for_fwd_loss_bwd_graph=False)  # A checkpoint's recompute is already in it.
+    with no_modes(), tracing(context), torch.no_grad(), no_autocast(), as_it_is:
         copy = torch.fx.GraphModule(graph, deepcopy(graph.graph))
         return compile_fx(copy, [*examples])  # type: ignore[return-value]
 

@@ -63,7 +63,8 @@ def test_it_measures_the_simulated_card(capsys):
     machine.measure.cache_clear()
     machine.gain.cache_clear()
     facts = json.loads(capsys.readouterr().out)
-    assert facts["upload_bytes_per_second"] == facts["download_bytes_per_second"] == pytest.approx(6e9, rel=0.01)
+    rates = facts["upload_bytes_per_second"], facts["download_bytes_per_second"]
+    assert rates == pytest.approx((6e9, 6e9), rel=1e-9)  # Each is a difference of two readings of the clock.
     assert facts["flops_per_second"] == pytest.approx(1e12, rel=0.01) and facts["pins"]
     assert facts["matmul_gains"] == pytest.approx({"fp8": 2, "int8": 2}, rel=0.01)
     assert facts["self_check"]["passed"] and any("link is slow" in line for line in facts["findings"])

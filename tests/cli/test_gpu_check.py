@@ -7,6 +7,7 @@ import psutil
 import pytest
 from gpu_check import check, order, report, stage
 
+from lightning_megatrain import plan
 from lightning_megatrain.units import parse_count
 
 SUITE = """
@@ -46,6 +47,15 @@ def test_the_benchmark_is_sized_for_the_machine(gpu, ram):
     flags = dict(zip(flags[::2], flags[1::2], strict=True))
     assert 8192 <= flags["--length"] * flags["--batch-size"] * flags["--accumulate"] <= 16384
     assert 10**8 < parse_count(flags["--params"]) < ram * 2**30 / 24
+
+
+@pytest.mark.parametrize("gpu, ram", [(6, 8), (9.5, 13), (23, 60)])
+def test_the_long_context_fits_the_machine(gpu, ram):
+    machine = {"device": "GPU", "device_free": int(gpu * 2**30), "ram_free": ram * 2**30, "formats": []}
+    *_, (_, _, flags) = check.further_benchmarks(machine)
+    flags = dict(zip(flags[::2], flags[1::2], strict=True))
+    sizes = dict(device_memory=machine["device_free"], host_memory=machine["ram_free"], batch_size=1)
+    assert plan(params=flags["--params"], length=flags["--length"], gpu="3080", **sizes).presets["exact"].fits
 
 
 def test_each_feature_that_needs_a_card_is_among_the_first_tests():

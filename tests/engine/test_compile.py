@@ -283,6 +283,18 @@ def test_inductor_on_a_llama_whose_batches_vary(graphs, caplog):
     assert "eagerly" not in caplog.text and "faithfully" not in caplog.text
 
 
+@pytest.mark.thorough
+def test_inductor_on_a_llama_that_checkpoints_itself(graphs, caplog):
+    def build():
+        (model := llama(use_cache=False)).gradient_checkpointing_enable()
+        return ModelTask(model, text(3), sgd)
+
+    graphs["inductor"] = True
+    where = "device" if harness.device().type == "cuda" and not harness.is_dry() else "cpu"
+    both_ways(build, where, COMPILE, tolerance=FUSED)
+    assert graphs["runs"] >= 6 and "eagerly" not in caplog.text
+
+
 def test_a_missing_toolchain_is_refused_before_training(monkeypatch):
     from torch._inductor import cpp_builder, exc
 

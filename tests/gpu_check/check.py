@@ -50,11 +50,11 @@ def further_benchmarks(machine):
         (f"Benchmark with compile and {name}", {"compile": True, "matmul": name}, []) for name in machine["formats"]
     ]
     yield from quantized[:1]
-    size, length = (
-        ("2M", 256)
-        if machine["device"] == "simulated"
-        else ("500M", 65536 if machine["device_free"] > 9 * GIB else 16384)
-    )
+    if machine["device"] == "simulated":
+        size, length = "2M", 256
+    else:  # The layers' inputs take about as much RAM as the model's state.
+        size = f"{min(machine['ram_free'] // 64 // 10**6, 500)}M"
+        length = 65536 if machine["device_free"] > 9 * GIB else 16384
     flags = ["--params", size, "--length", length, "--batch-size", 1, "--accumulate", 1, "--steps", 1]
     yield "Benchmark with a long context", {"chunk_blocks": "always"}, flags
     yield from quantized[1:]
