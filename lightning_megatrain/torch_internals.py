@@ -63,6 +63,7 @@ def current_stream() -> torch.Stream:
 # The dispatcher
 
 OpOverload, OpPacket = torch._ops.OpOverload, torch._ops.OpOverloadPacket
+HigherOrderOp = torch._ops.HigherOrderOperator
 schema_of = operator.attrgetter("_schema")
 current_mode = _python_dispatch._get_current_dispatch_mode
 pop_mode, push_mode, count_modes = _python_dispatch._pop_mode, _python_dispatch._push_mode, _C._len_torch_dispatch_stack
@@ -290,6 +291,16 @@ def inductor(graph: Any, examples: Any) -> Callable[..., Any]:
 
 def dynamo_config() -> Any:
     return torch._dynamo.config
+
+
+@contextlib.contextmanager
+def oldest_graph_first() -> Iterator[None]:
+    """Of those that suit a call, so that a checkpoint's recompute gets the forward's, whatever was compiled since."""
+    before = _C._dynamo.eval_frame._set_lru_cache(False)
+    try:
+        yield
+    finally:
+        _C._dynamo.eval_frame._set_lru_cache(before is not False)  # Older torches give None.
 
 
 def has_triton() -> bool:

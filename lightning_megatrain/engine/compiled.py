@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from ..matmul.quantized import Form
-from ..torch_internals import dynamo_config, has_cpp_compiler, has_triton, in_backward
+from ..torch_internals import dynamo_config, has_cpp_compiler, has_triton, in_backward, oldest_graph_first
 from .block import Block
 from .pieces import compiled_in_pieces
 from .recorder import Recorder
@@ -102,7 +102,7 @@ class Compiler:
 
         def call(*args: Any, **kwargs: Any) -> Any:
             runs = _Counted.runs
-            with self._settings(is_library):
+            with self._settings(is_library), oldest_graph_first():
                 output = self._functions[block](*args, **kwargs)
             (self._tried if runs == _Counted.runs else self._settled).add(type(block.module))
             return output

@@ -18,7 +18,7 @@ from torch import Tensor, fx
 
 from ..tensors.nested import tensors_in
 from ..tensors.ops import facts_of
-from ..torch_internals import UNSAFE_VIEW, OpOverload, compile_ahead, inductor
+from ..torch_internals import UNSAFE_VIEW, HigherOrderOp, OpOverload, compile_ahead, inductor
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,10 @@ def _stages(graph: fx.Graph) -> list[list[fx.Node]]:
     position, last_eager = dict[fx.Node, int](), 0
     for node in graph.nodes:
         at = max((position[each] for each in node.all_input_nodes), default=0)
-        if node.op != "call_function" or not tensors_in(node.meta.get("val")):
+        # A draw inside a checkpoint is a higher-order op, which has no example of its result.
+        if node.op != "call_function" or not (
+            tensors_in(node.meta.get("val")) or isinstance(node.target, HigherOrderOp)
+        ):
             at += at % 2
         elif node.target is operator.getitem or _is_view(node):
             pass

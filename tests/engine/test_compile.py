@@ -7,6 +7,7 @@ import torch
 from architectures import ModelTask, llama, text
 from harness import Layer, Task, Validated, both_ways, make_trainer, sgd, stack, train
 from torch import nn
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from lightning_megatrain.engine import compiled, governor, pieces, tape
 from lightning_megatrain.planning.cost import KEEP, OFFLOAD, Placement
@@ -125,6 +126,38 @@ def test_a_llama_that_checkpoints_itself_is_compiled(reentrant, graphs, where, c
         assert not graphs["runs"] and "LlamaDecoderLayer runs eagerly" in caplog.text
     else:
         assert graphs["runs"] >= 9 and "eagerly" not in caplog.text
+
+
+class DrawsInACheckpoint(Layer):
+    def forward(self, x):
+        return torch.utils.checkpoint.checkpoint(self.draw, x, use_reentrant=False)
+
+    def draw(self, x):
+        """The second draw does not depend on the first."""
+        return self.down(torch.dropout(self.up(x).tanh(), 0.5, True)) + torch.dropout(x, 0.5, True)
+
+
+def test_the_draws_in_a_checkpoint_keep_their_order(graphs):
+    where = "device" if harness.device().type == "cuda" else "cpu"
+    both_ways(lambda: Task(stack(DrawsInACheckpoint), optimizer=sgd), where, COMPILE)
+    assert graphs["runs"] >= 9
+
+
+class SavesMore(Layer):
+    def forward(self, x):
+        """Only a graph with symbolic sizes saves these ones."""
+        y = super().forward(x)
+        return y if has_static_value(x.shape[0]) else y * (x.new_zeros(16, 16) @ self.up.weight[:16]).exp()[0]
+
+
+def test_a_checkpoints_recompute_gets_the_forwards_graph_although_another_length_came_between(graphs):
+    class Twice(Checkpointed):
+        def loss(self, batch):
+            return super().loss(batch) + super().loss(batch[:5])
+
+    where = "device" if harness.device().type == "cuda" else "cpu"
+    both_ways(lambda: Twice(stack(SavesMore), optimizer=sgd), where, COMPILE)
+    assert graphs["runs"]
 
 
 class CountsInACheckpoint(Layer):
