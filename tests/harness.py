@@ -76,6 +76,11 @@ def synchronize():
         torch.accelerator.synchronize()
 
 
+def cuda_or_cpu(runs_triton=False):
+    """A ``where`` for what the simulated device cannot compile. A dry run computes no values for Triton's kernels."""
+    return "device" if _device.type == "cuda" and not (runs_triton and is_dry()) else "cpu"
+
+
 def reset_device():
     if _device.type == "sim":
         import simdevice

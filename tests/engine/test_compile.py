@@ -138,7 +138,7 @@ class DrawsInACheckpoint(Layer):
 
 
 def test_the_draws_in_a_checkpoint_keep_their_order(graphs):
-    where = "device" if harness.device().type == "cuda" else "cpu"
+    where = harness.cuda_or_cpu()
     both_ways(lambda: Task(stack(DrawsInACheckpoint), optimizer=sgd), where, COMPILE)
     assert graphs["runs"] >= 9
 
@@ -155,7 +155,7 @@ def test_a_checkpoints_recompute_gets_the_forwards_graph_although_another_length
         def loss(self, batch):
             return super().loss(batch) + super().loss(batch[:5])
 
-    where = "device" if harness.device().type == "cuda" else "cpu"
+    where = harness.cuda_or_cpu()
     both_ways(lambda: Twice(stack(SavesMore), optimizer=sgd), where, COMPILE)
     assert graphs["runs"]
 
@@ -323,7 +323,7 @@ def test_inductor_on_a_llama_that_checkpoints_itself(graphs, caplog):
         return ModelTask(model, text(3), sgd)
 
     graphs["inductor"] = True
-    where = "device" if harness.device().type == "cuda" and not harness.is_dry() else "cpu"
+    where = harness.cuda_or_cpu(runs_triton=True)
     both_ways(build, where, COMPILE, tolerance=FUSED)
     assert graphs["runs"] >= 6 and "eagerly" not in caplog.text
 

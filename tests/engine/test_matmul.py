@@ -415,7 +415,7 @@ def test_a_compiled_llama_that_checkpoints_itself(matmul, graphs):  # noqa: F811
 @pytest.mark.thorough
 def test_inductor_on_a_llama(matmul, graphs):  # noqa: F811
     graphs["inductor"] = True
-    where = "device" if harness.device().type == "cuda" and not harness.is_dry() else "cpu"
+    where = harness.cuda_or_cpu(runs_triton=True)
     assert_compiles_alike(lambda: model(attention_dropout=0.0, use_cache=False), matmul, where, graphs)
 
 
